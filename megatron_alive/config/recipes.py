@@ -1,0 +1,158 @@
+"""Reads YAML recipes and `key=value` overrides into a Config, and words what is wrong with them."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from megatron_alive.config.rules import broken_rules
+from megatron_alive.config.schema import Config, Section
+from megatron_alive.errors import UserError
+
+# A run's config.yaml is a recipe too; these describe the run and set nothing.
+PROVENANCE_KEYS = ("format_version", "written_by")
+
+
+def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, under its dotted key."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from settings(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+SETTINGS = dict(settings())
+SECTIONS = {key.rsplit(".", depth)[0] for key in SETTINGS for depth in (1, 2)}
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(*arguments: str) -> Config:
+    """The config from recipes (files or shipped names) and `key=value` overrides, as on the command line."""
+    config, problems = read_config(arguments)
+    if problems:
+        raise UserError(*problems)
+    return config
+
+
+def read_config(arguments: Sequence[str]) -> tuple[Config, list[str]]:
+    """Also returns what is wrong. Bad values fall back to defaults, so that the remaining checks can run too."""
+    values: dict[str, Any] = {}
+    overrides = [argument for argument in arguments if "=" in argument and not Path(argument[:255]).is_file()]
+    for recipe in arguments:
+        if recipe not in overrides:
+            values |= _read_recipe(_find_recipe(recipe, Path()), ())
+    for override in overrides:
+        values |= _read_override(override)
+
+    problems = [_unknown_key(key, values.pop(key)) for key in list(values) if key not in SETTINGS]
+    rejected: set[str] = set()
+    try:
+        config = Config.model_validate(_nest(values))
+    except ValidationError as errors:
+        for error in errors.errors():
+            key = ".".join(part for part in error["loc"] if isinstance(part, str))
+            reason = error["msg"].replace("Input should", "it should").replace("a valid tuple", "a list, like [a, b]")
+            problems.append(f"{key} is {error['input']!r}, but {reason[0].lower()}{reason[1:]}.")
+            rejected.add(key)
+        config = Config.model_validate(_nest({key: value for key, value in values.items() if key not in rejected}))
+    problems += [rule for rule in broken_rules(config) if not any(key in rule for key in rejected)]
+    return config, problems
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and key not in SETTINGS and (value or key in SECTIONS):
+            flat |= flatten(value, f"{key}.")
+        elif value is not None or key not in SECTIONS:
+            flat[key] = value
+    return flat
+
+
+def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        if value is not None or SETTINGS[key].default != "":  # An empty path may be written as null.
+            node[name] = value
+    return tree
+
+
+def _find_recipe(name: str, beside: Path) -> Path:
+    shipped = shipped_recipes()
+    for path in (beside / name, beside / f"{name}.yaml", shipped.get(name.removesuffix(".yaml"))):
+        if path is not None and path.is_file():
+            return path.resolve()
+    hint = f" To set it, write {name}=VALUE." if name in SETTINGS else ""
+    raise UserError(f"There is no recipe file {name!r}.{hint} The shipped recipes are: {', '.join(shipped)}.")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets a repeated key silently replace the first, which would drop a whole section of a recipe."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read_recipe(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
+    if path in heirs:
+        raise UserError(f"Recipes inherit in a circle: {' -> '.join(map(str, (*heirs, path)))}.")
+    try:
+        with path.open("rb") as file:
+            tree = yaml.load(file, _Loader)
+    except (yaml.YAMLError, OSError) as error:
+        raise UserError(f"{path} cannot be read as YAML: {error}") from None
+    tree = {} if tree is None else tree
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold sections such as `model:`, but holds a {type(tree).__name__}.")
+    parents = tree.pop("inherits", None) or []
+    values: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        found = _find_recipe(str(parent), path.parent)
+        if found == path:  # A user's quickstart.yaml that builds on the shipped one.
+            found = shipped_recipes().get(path.stem, path)
+        values |= _read_recipe(found, (*heirs, path))
+    return values | flatten({key: value for key, value in tree.items() if key not in PROVENANCE_KEYS})
+
+
+def _read_override(override: str) -> dict[str, Any]:
+    key, text = override.split("=", 1)
+    if key in SETTINGS and SETTINGS[key].annotation is str:
+        # Text stays text: `[MASK]` is no list, and a folder called 2025 no number.
+        return {key: None if text == "null" and SETTINGS[key].default == "" else text}
+    try:
+        return flatten({key: yaml.safe_load(text)})
+    except yaml.YAMLError:
+        return {key: text}
+
+
+def _unknown_key(key: str, value: object) -> str:
+    if key in SECTIONS:
+        names = ", ".join(setting for setting in SETTINGS if setting.startswith(f"{key}."))
+        return f"{key} is a section, and cannot be {value!r}. Its settings are: {names}."
+
+    def likeness(setting: str) -> float:
+        last_parts = setting.rsplit(".")[-1], key.rsplit(".")[-1]
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in ((setting, key), last_parts))
+
+    spelled_out = key.replace("learning_rate", "lr")
+    nearest = spelled_out if spelled_out in SETTINGS else max([*SETTINGS, "inherits"], key=likeness)
+    return f"{key} is not a setting. Did you mean {nearest}?"

@@ -1,0 +1,288 @@
+"""Every setting, with its type, default and meaning. docs/configuration.md is generated from this file."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from megatron_alive.selfplay import templates
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+PAPER_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    path: str = ""
+    """Required. A hub name, a Hugging Face folder, or a Megatron checkpoint written by this project."""
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    """Of training, generation and the export. Master weights, gradients and the router's scores are always float32."""
+
+
+class DataConfig(Section):
+    path: str = ""
+    """Required unless replaying. A JSON Lines file, or `builtin:sample` for the model-written sample corpus."""
+    column: Name = "text"
+    """The key of each line that holds the document."""
+    max_tokens: Annotated[int, Field(ge=8)] = 1024
+    """Longer documents are cut into chunks, at paragraph or sentence ends where there are any."""
+
+
+class SelfPlayConfig(Section):
+    documents_per_step: Count = 8
+    """D."""
+    tasks_per_document: Count = 8
+    """M. At least 2."""
+    solutions_per_task: Count = 16
+    """N. At least 2."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Of sampling, and of the policy terms' probabilities. There is no top-k, top-p or penalty."""
+    mask: Name = "[MASK]"
+    """Stands for the hidden span. It is numbered (`[MASK2]`) in a document that contains it."""
+    max_masked_share: Share = 0.5
+    """A span whose occurrences cover more of the document's characters is invalid."""
+    case_sensitive: bool = False
+    """Whether exact match keeps letter case. Set it for code."""
+    long_target_tokens: Count = 16
+    """A target with at least this many tokens is long."""
+    score_weight_long: Weight = 1.0
+    """λ1 for a long target."""
+    score_weight_short: Weight = 0.6
+    """λ1 for a short target."""
+
+
+class RoleConfig(Section):
+    template: Name
+    pattern: Name
+    stop: tuple[Name, ...]
+    max_tokens: Count
+
+
+class ConstructorConfig(RoleConfig):
+    template: Name = templates.CONSTRUCTOR
+    """Field: `{document}`."""
+    pattern: Name = templates.tagged("span")
+    """A regular expression whose one group is the span. The last match counts."""
+    stop: tuple[Name, ...] = ("</span>",)
+    """Texts that end a plain-style output. A chat model ends its own turn."""
+    max_tokens: Count = 1024
+    """The longest output."""
+
+
+class SolverConfig(RoleConfig):
+    template: Name = templates.SOLVER
+    """Fields: `{query}`, `{mask}`, `{lead_in}` (the five words before the first mask)."""
+    pattern: Name = templates.tagged("answer")
+    """Its group is the answer. It should match the answer's end too, so that a cut-off answer is none."""
+    stop: tuple[Name, ...] = ("</answer>",)
+    """As for the constructor."""
+    max_tokens: Count = 2048
+    """The longest output."""
+
+
+class ReviewerConfig(RoleConfig):
+    template: Name = templates.REVIEWER
+    """Fields: the solver's, and `{solution}`, `{answer}`, `{target}`."""
+    pattern: Name = templates.tagged("score")
+    """Its group is the score, a number from 0 to 1. The critique is the output without the match."""
+    stop: tuple[Name, ...] = ("</score>",)
+    """As for the constructor."""
+    max_tokens: Count = 1024
+    """The longest output."""
+
+
+class FeedbackConfig(Section):
+    template: Name = templates.FCP
+    """Fields: the solver's, and `{critique}`. Training shares whatever start it has in common with the solver's."""
+
+
+class PromptsConfig(Section):
+    style: Literal["auto", "chat", "plain"] = "auto"
+    """`auto` is `chat` when the tokenizer has a chat template. Qwen's base models have one too: set `plain`."""
+    plain_format: Name = "{prompt}\n\nResponse:\n"
+    """What surrounds each filled template in the plain style."""
+    thinking: bool | None = None
+    """Passed to the chat template as `enable_thinking`; unset leaves the template's default."""
+    constructor: ConstructorConfig = ConstructorConfig()
+    solver: SolverConfig = SolverConfig()
+    reviewer: ReviewerConfig = ReviewerConfig()
+    fcp: FeedbackConfig = FeedbackConfig()
+
+
+class ObjectiveConfig(Section):
+    algorithm: Literal["grpo", "gspo"] = "grpo"
+    """One ratio for each token, or one for each sequence."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Unset: the paper's, 0.2 for GRPO and 3e-4 for GSPO."""
+    clip_high: Weight | None = None
+    """Unset: the paper's, 0.28 for GRPO and 4e-4 for GSPO."""
+    updates_per_step: Count = 1
+    """Each takes an equal share of consecutive documents. With one, nothing is ever clipped."""
+    fcp_weight: Weight = 0.5
+    """λ2."""
+    distill_weight: Weight = 1.0
+    """λ3, for `distill` samples in a replay."""
+    constructor_kl: Weight = 0.0
+    """α: KL to the starting weights on constructions."""
+    solver_kl: Weight = 0.0
+    """β: KL to the starting weights on solutions."""
+    importance_weights: bool = False
+    """Multiplies each token's policy loss by min(exp(old − sampler), 2), for the gap between the two engines."""
+    load_balancing: Weight = 0.0
+    """Coefficient of the MoE load-balancing loss. The one in the model's own config is never used."""
+
+    @property
+    def clips(self) -> tuple[float, float]:
+        low, high = PAPER_CLIPS[self.algorithm]
+        return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
+
+
+class OptimizerConfig(Section):
+    lr: Weight = 7.5e-7
+    """AdamW's learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """`cosine` falls towards 0 at the end of `run.steps`."""
+    warmup_steps: Whole = 0
+    """The rate rises linearly over this many steps."""
+    weight_decay: Weight = 0.01
+    """Not applied to norms and biases."""
+    beta1: Beta = 0.9
+    """AdamW's first beta."""
+    beta2: Beta = 0.999
+    """AdamW's second beta."""
+    epsilon: Positive = 1e-8
+    """AdamW's epsilon."""
+    max_grad_norm: Positive = 1.0
+    """A larger gradient is scaled down to this norm."""
+    max_skipped_updates: Count = 3
+    """An update whose gradient is not finite is skipped. This many in a row stop the run."""
+    offload: bool = False
+    """Keeps master weights and Adam's state in host memory, and steps there. Only on GPUs."""
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate of a step, counted from 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.schedule == "constant":
+            return self.lr
+        return self.lr * (1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (steps - self.warmup_steps))) / 2
+
+
+class ParallelConfig(Section):
+    tensor: Count = 1
+    """TP, with sequence parallelism. Experts are not split by it."""
+    pipeline: Count = 1
+    """PP. It need not divide the layers."""
+    expert: Count = 1
+    """EP. Divides tensor × data, and the number of experts."""
+    data: Count = 1
+    """DP. The trainer has tensor × pipeline × data processes."""
+
+    @property
+    def processes(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+
+class ActorConfig(Section):
+    row_tokens: Count = 8192
+    """The most tokens in a micro-batch; a longer sequence gets one to itself. It sets memory, not the gradient."""
+    recompute: bool = False
+    """Recomputes each layer in the backward pass, to save memory."""
+    kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
+    """`auto` takes Transformer Engine where it is installed and there is a GPU; naming it refuses to run without."""
+    replay_routing: bool = False
+    """Later updates of a step use the experts that were chosen for the old log-probabilities."""
+    freeze_router: bool = False
+    """The routers' weights do not train."""
+
+
+class RolloutConfig(Section):
+    servers: Count = 1
+    """How many vLLM servers to start."""
+    tensor: Count = 1
+    """The tensor parallelism of each."""
+    urls: tuple[Name, ...] = ()
+    """Servers that are already running, from `alive serve`, in place of starting any."""
+    python: str = ""
+    """The interpreter of the environment that holds vLLM. Unset: `$ALIVE_VLLM_PYTHON`, or else this one."""
+    shared_gpus: bool = False
+    """The servers use the trainer's GPUs. This is implied on a machine with one GPU."""
+    memory_share: Share | None = None
+    """Of each GPU, for a server's weights and cache. Unset: 0.85, or 0.3 of a shared GPU."""
+    cpu_cache_gb: Count = 2
+    """Each server's key-value cache, where there is no GPU."""
+    max_requests: Count = 512
+    """The most requests in flight to one server."""
+    transport: Literal["auto", "nccl", "files"] = "auto"
+    """How weights reach the servers. `auto` is NCCL where servers and trainer have GPUs of their own."""
+    bucket_mb: Positive = 512
+    """Weights are sent in buckets of about this size."""
+    max_logprob_gap: Positive = 0.25
+    """The run stops when sampler and trainer differ by more nats than this, on average over a step's tokens."""
+    timeout_seconds: Positive = 900
+    """A server that has work and gives no answer for this long is taken to hang, and is restarted."""
+    arguments: tuple[Name, ...] = ()
+    """More arguments for `vllm serve`, such as `[--max-num-seqs=256]`."""
+
+    def memory(self, shared: bool) -> float:
+        return self.memory_share or (0.3 if shared else 0.85)
+
+
+class CheckpointConfig(Section):
+    every: Whole = 50
+    """Saves after every so many steps, and after the last. With 0 here and in `minutes`, only a signal saves."""
+    minutes: Weight = 0
+    """Also saves when this long has passed since the last save. 0 is never."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay."""
+    snapshot_every: Whole = 0
+    """Also keeps the weights alone, for good, in `snapshots/` after every so many steps. 0 is never."""
+    allow_fresh_optimizer: bool = False
+    """If the optimizer's state cannot carry over, resumes without it instead of stopping."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.every or self.minutes)
+
+
+class RunConfig(Section):
+    dir: Name = "runs/alive"
+    """The run's folder. A run that is already there is resumed."""
+    steps: Count = 2048
+    """A replay that does not set it takes every recorded step."""
+    seed: Whole = 0
+    """Of the documents' order and of sampling."""
+    episodes_kept: Whole = 8
+    """How many documents of each step are written to `episodes/`."""
+    record_samples: bool = False
+    """Also writes each step's samples, for replay."""
+    replay: str = ""
+    """Trains on the `samples/` of this run folder, with no corpus and no server."""
+    accept_changes: bool = False
+    """Resumes although the model, the corpus or a setting that affects learning has changed."""
+
+
+class Config(Section):
+    """All the settings of a run."""
+
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    selfplay: SelfPlayConfig = SelfPlayConfig()
+    prompts: PromptsConfig = PromptsConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    actor: ActorConfig = ActorConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    run: RunConfig = RunConfig()

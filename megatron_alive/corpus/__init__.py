@@ -1,0 +1,1 @@
+"""Files to documents: reading, chunking and their order."""
