@@ -1,0 +1,1 @@
+"""Advantages, sample weights and losses, as pure functions."""

@@ -1,0 +1,42 @@
+"""The loss of each response token, in float32. A sequence's loss is the mean over its tokens."""
+
+import torch
+from torch import Tensor
+
+IMPORTANCE_CAP = 2.0
+
+
+def token_ratios(logprobs: Tensor, old: Tensor) -> Tensor:
+    """Eq. 11 for GRPO: one ratio a token."""
+    return (logprobs - old).exp()
+
+
+def sequence_ratios(logprobs: Tensor, old: Tensor, lengths: Tensor) -> Tensor:
+    """Eq. 11 for GSPO: exp of a sequence's mean log-ratio, repeated for each of its tokens.
+
+    The gradient goes through each token's own log-probability. Averaged over a sequence that is GSPO's gradient, and
+    it lets an importance weight scale one token's share.
+    """
+    means = torch.segment_reduce((logprobs - old).detach(), "mean", lengths=lengths)
+    return (means.repeat_interleave(lengths) + (logprobs - logprobs.detach())).exp()
+
+
+def surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The clipped objective of Eq. 6 and 10, and where the clip stops the gradient."""
+    clipped = ((advantages > 0) & (ratios > 1 + high)) | ((advantages < 0) & (ratios < 1 - low))
+    return torch.where(clipped, ratios.detach().clamp(1 - low, 1 + high), ratios) * advantages, clipped
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The KL term of Eq. 6 and 10, by the k3 estimator."""
+    return torch.expm1(reference - logprobs) - (reference - logprobs)
+
+
+def importance_weights(old: Tensor, sampler: Tensor) -> Tensor:
+    """Truncated weights for tokens that the sampler drew with other probabilities than the trainer's."""
+    return (old - sampler).exp().clamp(max=IMPORTANCE_CAP)
+
+
+def likelihood_loss(logprobs: Tensor) -> Tensor:
+    """Eq. 12, and the distillation of Eq. 14."""
+    return -logprobs

@@ -1,0 +1,61 @@
+"""Samples, and each one's share of the loss (Eq. 13), which is settled here, before any packing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_alive.config.schema import ObjectiveConfig
+
+Ids = NDArray[np.int32]
+Logprobs = NDArray[np.float32]
+Term = Literal["constructor", "solver", "fcp", "distill"]
+TERMS: tuple[Term, ...] = ("constructor", "solver", "fcp", "distill")
+POLICY_TERMS = TERMS[:2]
+
+
+@dataclass(frozen=True)
+class Sample:
+    document: int
+    term: Term
+    prompt_ids: Ids
+    response_ids: Ids
+    advantage: float | None = None  # None for the terms that are a plain likelihood
+    sampler_logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True)
+class Weighted:
+    sample: Sample
+    weight: float  # its term's coefficient, over the number of that term's samples in the update
+    kl: float
+
+
+def term_coefficients(objective: ObjectiveConfig) -> dict[Term, float]:
+    return {"constructor": 1.0, "solver": 1.0, "fcp": objective.fcp_weight, "distill": objective.distill_weight}
+
+
+def split_into_updates(samples: Sequence[Sample], objective: ObjectiveConfig) -> list[list[Weighted]]:
+    """The samples that each update must run, in equal shares of consecutive documents."""
+    documents = 1 + max((sample.document for sample in samples), default=0)
+    shares: list[list[Sample]] = [[] for _ in range(objective.updates_per_step)]
+    for sample in samples:
+        shares[sample.document * len(shares) // documents].append(sample)
+    updates = [_weigh(share, objective) for share in shares]
+
+    if not any(item.sample.sampler_logprobs is not None for update in updates for item in update):
+        # One weightless sample, so that the gap to the sampler is measured even in a step with nothing to learn.
+        updates[0] += [Weighted(sample, 0.0, 0.0) for sample in samples if sample.sampler_logprobs is not None][:1]
+    return updates
+
+
+def _weigh(samples: Sequence[Sample], objective: ObjectiveConfig) -> list[Weighted]:
+    counts = Counter(sample.term for sample in samples)
+    coefficients = term_coefficients(objective)
+    kl = {"constructor": objective.constructor_kl, "solver": objective.solver_kl}
+    weighted = [Weighted(s, coefficients[s.term] / counts[s.term], kl.get(s.term, 0.0)) for s in samples]
+    # A sample with advantage 0 stays in its term's divisor, but may have no gradient of its own.
+    return [w for w in weighted if w.weight and (w.sample.advantage != 0 or w.kl or objective.load_balancing)]
