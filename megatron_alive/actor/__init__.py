@@ -1,0 +1,1 @@
+"""The Megatron-Core trainer, and the driver's handle on its ranks."""

@@ -1,0 +1,64 @@
+"""Log-probabilities of chosen tokens. Logits exist only a chunk at a time, and stay split over the TP ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+CHUNK_LOGITS = 2**26
+
+
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, vocabulary: int, group: dist.ProcessGroup
+) -> Tensor:
+    """`weight` is this rank's rows of the output layer. The gradient of `hidden` is this rank's share of a sum."""
+    first = group.rank() * len(weight)
+    # Rows past the vocabulary only pad it to a multiple of TP, and must stay out of the softmax.
+    real_rows = max(0, min(len(weight), vocabulary - first))
+    return _TokenLogprobs.apply(hidden, weight, labels - first, temperatures[:, None], real_rows, group)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, temperatures: Tensor, real_rows: int) -> Iterator[tuple[slice, Tensor]]:
+    step = max(1, CHUNK_LOGITS // len(weight))
+    for start in range(0, len(hidden), step):
+        chunk = slice(start, start + step)
+        logits = (hidden[chunk] @ weight.T).float().div_(temperatures[chunk])
+        logits[:, real_rows:] = -torch.inf
+        yield chunk, logits
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, real_rows: int, group: Any
+    ) -> Tensor:
+        is_local = (labels >= 0) & (labels < real_rows)
+        columns = torch.where(is_local, labels, 0)[:, None]
+        local = torch.empty(2, len(hidden), device=hidden.device)
+        for chunk, logits in _chunks(hidden, weight, temperatures, real_rows):
+            local[0, chunk] = torch.where(is_local[chunk], logits.gather(1, columns[chunk])[:, 0], 0)
+            local[1, chunk] = logits.logsumexp(dim=1)
+        shares = [local]
+        if group.size() > 1 and len(hidden):
+            shares = [torch.empty_like(local) for _ in range(group.size())]
+            dist.all_gather(shares, local, group)
+        chosen, totals = torch.stack(shares, dim=1)
+        total = totals.logsumexp(dim=0)
+        ctx.save_for_backward(hidden, weight, columns, is_local, temperatures, total)
+        ctx.real_rows = real_rows
+        return chosen.sum(dim=0) - total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, columns, is_local, temperatures, total = ctx.saved_tensors
+        scale = -gradients[0][:, None] / temperatures
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        for chunk, logits in _chunks(hidden, weight, temperatures, ctx.real_rows):
+            probabilities = logits.sub_(total[chunk, None]).exp_()
+            probabilities.scatter_add_(1, columns[chunk], -is_local[chunk, None].float())
+            grad_logits = probabilities.mul_(scale[chunk]).to(hidden.dtype)
+            grad_hidden[chunk] = grad_logits @ weight
+            grad_weight += grad_logits.T @ hidden[chunk]
+        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None

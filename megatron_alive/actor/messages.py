@@ -1,0 +1,33 @@
+"""What passes between the driver and a rank."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from megatron_alive.actor.packing import Row
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    data_rank: int
+    kernels: str
+    allocated_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Update:
+    rows: list[Row]  # this rank's only
+    tokens: int  # in all ranks' rows
+
+
+@dataclass(frozen=True)
+class RankUpdate:
+    grad_norm: float
+    sums: Counter[str]  # empty, except on one rank of each data-parallel replica
+    expert_load: dict[int, list[int]]
+
+
+@dataclass(frozen=True)
+class Failure:
+    when: float
+    message: str
+    is_users: bool

@@ -1,0 +1,91 @@
+"""A row on the device: its forward pass and its loss."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from megatron_alive.actor.attention import Tree
+from megatron_alive.actor.layers import RowContext
+from megatron_alive.actor.logprobs import token_logprobs
+from megatron_alive.actor.packing import Row
+from megatron_alive.config.schema import ObjectiveConfig
+from megatron_alive.objective import losses
+from megatron_alive.objective.samples import POLICY_TERMS, TERMS
+
+
+class Microbatch:
+    def __init__(self, row: Row, device: torch.device) -> None:
+        self.row, self._device = row, device
+        # Filled by passes before the first update, or left empty where those are not needed.
+        self.old: Tensor | None = None
+        self.reference: Tensor | None = None
+        self.experts: dict[int, Tensor] = {}
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.int64) if values.dtype == np.int32 else values).to(self._device)
+
+    def _per_token(self, values: np.ndarray) -> Tensor:
+        return self._tensor(values.repeat(self.row.lengths))
+
+    def forward(self, model: Any, frequencies: Tensor, vocabulary: int, temperature: float) -> Tensor:
+        """The response tokens' log-probabilities on the last pipeline stage, and hidden states on the others."""
+        row, dtype = self.row, model.config.params_dtype
+        positions = self._tensor(row.positions)
+        angles = (positions[:, None].float() * frequencies)[:, None]
+        tree = Tree(row.positions, row.reach, self._device)
+        context = RowContext(tree=tree, cos=angles.cos().to(dtype), sin=angles.sin().to(dtype), experts=self.experts)
+
+        def read_logprobs(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+            group = parallel_state.get_tensor_model_parallel_group()
+            hidden = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=True, group=group)
+            # The policy is the tempered distribution that was sampled; a likelihood term uses the model's own.
+            temperatures = np.where(row.terms < len(POLICY_TERMS), temperature, 1).astype(np.float32)
+            return token_logprobs(
+                hidden.squeeze(1).index_select(0, self._tensor(row.sources)),
+                output_layer.weight if output_weight is None else output_weight,
+                self._tensor(row.labels),
+                self._per_token(temperatures),
+                vocabulary,
+                group,
+            )
+
+        tokens = self._tensor(row.tokens)
+        return model(tokens[None], positions[None], None, packed_seq_params=context, output_processor=read_logprobs)
+
+    def loss(self, logprobs: Tensor, objective: ObjectiveConfig) -> tuple[Tensor, Counter[str]]:
+        """This row's share of the update's loss, and sums for the metrics."""
+        row = self.row
+        if not len(row.labels):
+            return logprobs.sum(), Counter()
+        old = logprobs.detach() if self.old is None else self.old
+        terms, advantages = self._per_token(row.terms), self._per_token(row.advantages)
+        is_policy = terms < len(POLICY_TERMS)
+        sampler = self._tensor(row.sampler_logprobs)
+        has_sampler = ~sampler.isnan()
+        sampler = torch.where(has_sampler, sampler, old)
+
+        # A likelihood term has no ratio. Its log-ratio is left at 0, since an overflow would poison the gradient.
+        present = torch.where(is_policy, logprobs, old)
+        if objective.algorithm == "gspo":
+            ratios = losses.sequence_ratios(present, old, self._tensor(row.lengths))
+        else:
+            ratios = losses.token_ratios(present, old)
+        gain, clipped = losses.surrogate(ratios, advantages, *objective.clips)
+        policy_loss = -gain
+        if self.reference is not None:
+            reference = torch.where(is_policy, self.reference, old)
+            policy_loss = policy_loss + self._per_token(row.kl) * losses.kl_estimate(present, reference)
+        if objective.importance_weights:
+            policy_loss = policy_loss * losses.importance_weights(old, sampler)
+        shares = self._per_token(row.weights / row.lengths.astype(np.float32))
+        token_losses = shares * torch.where(is_policy, policy_loss, losses.likelihood_loss(logprobs))
+
+        sums = {f"loss/{term}": token_losses.detach() * (terms == index) for index, term in enumerate(TERMS)}
+        sums |= {"clipped": clipped, "clippable": advantages != 0, "gap": (old - sampler).abs(), "compared": has_sampler}
+        totals = torch.stack([values.float().sum() for values in sums.values()]).tolist()
+        return token_losses.sum(), Counter(dict(zip(sums, totals, strict=True)))

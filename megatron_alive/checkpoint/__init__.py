@@ -1,0 +1,1 @@
+"""Model families, and reading and writing their weights in either format."""

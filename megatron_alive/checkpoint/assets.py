@@ -1,0 +1,19 @@
+"""A model's files other than its weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+from megatron_alive.checkpoint.architecture import read_json
+from megatron_alive.checkpoint.locate import ASSETS
+
+
+def copy_assets(source: Path, target: Path, dtype: str | None) -> None:
+    """The config, tokenizer and chat template. The config names `dtype`, if one is given."""
+    for name in ASSETS:
+        if (source / name).exists():
+            shutil.copyfile(source / name, target / name)
+    if dtype:
+        config = read_json(source / "config.json")
+        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+        (target / "config.json").write_text(json.dumps(config | dict.fromkeys(keys, dtype), indent=2) + "\n")

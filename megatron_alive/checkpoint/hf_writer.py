@@ -1,0 +1,36 @@
+"""Writes a Hugging Face folder from a stream of tensors."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron_alive.checkpoint.assets import copy_assets
+from megatron_alive.checkpoint.hf_index import INDEX
+from megatron_alive.checkpoint.tensors import buckets
+
+SHARD_BYTES = 2**30
+
+
+def write_hf(folder: Path, tensors: Iterator[tuple[str, Tensor]], assets: Path, dtype: str | None) -> None:
+    """With the config, tokenizer and chat template that lie in `assets`. A `dtype` of None keeps each tensor's."""
+    copy_assets(assets, folder, dtype)
+    on_host = ((name, tensor.to("cpu", dtype and getattr(torch, dtype))) for name, tensor in tensors)
+    shards, size = [], 0
+    for bucket in buckets(on_host, SHARD_BYTES):
+        save_file(bucket, folder / f"{len(shards)}.safetensors", metadata={"format": "pt"})
+        shards.append(list(bucket))
+        size += sum(tensor.nbytes for tensor in bucket.values())
+
+    weight_map = {}
+    for number, names in enumerate(shards):
+        file = "model.safetensors" if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / f"{number}.safetensors").rename(folder / file)
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors makes its files private
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))

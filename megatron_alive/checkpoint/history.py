@@ -1,0 +1,123 @@
+"""A run's checkpoints: when to save one, which to resume from, and which to prune."""
+
+import re
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from megatron_alive.actor.group import ActorGroup
+from megatron_alive.checkpoint.architecture import Architecture
+from megatron_alive.checkpoint.assets import copy_assets
+from megatron_alive.checkpoint.atomic import remove_folder, whole_folder
+from megatron_alive.checkpoint.manifest import DamagedCheckpoint, read_manifest, write_manifest
+from megatron_alive.config.schema import Config
+from megatron_alive.errors import UserError
+from megatron_alive.plan.disk import disk_needs
+from megatron_alive.report.samples import step_name
+from megatron_alive.report.terminal import warn
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the config's seed, all of a run's state outside the trainer: every sample's seed follows from these."""
+
+    step: int = 0
+    documents: int = 0
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """Oldest first."""
+    paths = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return dict(sorted((int(path.name.removeprefix("step_")), path) for path in paths))
+
+
+class Checkpoints:
+    def __init__(self, config: Config, run: Path, model_folder: Path) -> None:
+        self._config, self._run, self._model_folder = config, run, model_folder
+        self._folder = run / "checkpoints"
+        self._saved_at, self._saved_step = time.monotonic(), 0
+        self.save_seconds: float | None = None
+
+    def newest_step(self) -> int:
+        return max(saved_steps(self._folder), default=0)
+
+    def check_disk(self, model: Architecture) -> None:
+        needs = disk_needs(self._config, model)
+        held = sum(path.stat().st_size for path in self._run.glob("[cs]*/*/*.distcp"))
+        needed, free = needs.checkpoints + needs.snapshots + needs.export - held, shutil.disk_usage(self._run).free
+        if needed > free:
+            raise UserError(
+                f"The disk of {self._run} has {free / 1e9:.1f} GB free, but checkpoints and the export need "
+                f"{needed / 1e9:.1f} GB more. Free some, lower checkpoint.keep or snapshot_every, or move run.dir."
+            )
+
+    def resume(self, actors: ActorGroup) -> Progress:
+        """From the newest checkpoint that is intact."""
+        damaged = []
+        for path in reversed(saved_steps(self._folder).values()):
+            try:
+                progress = self._load(actors, path)
+            except DamagedCheckpoint as error:
+                warn(str(error))
+                damaged.append(path)
+                continue
+            for path in damaged:  # Set aside, or pruning would keep them in place of good ones.
+                path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
+            return progress
+        if damaged:
+            raise UserError(f"No checkpoint in {self._folder} is intact. Restore one, or move them away to start again.")
+        return Progress()
+
+    def _load(self, actors: ActorGroup, path: Path) -> Progress:
+        manifest = read_manifest(path)
+        if wrong := [name for name, value in _checksums(actors, path).items() if manifest["checksums"].get(name) != value]:
+            raise DamagedCheckpoint(f"{path / wrong[0]} is damaged: its checksum has changed since it was saved.")
+        updates = manifest["updates"]
+        if updates is None or (manifest["frozen_router"] and not self._config.actor.freeze_router):
+            lacking = "any optimizer state" if updates is None else "the optimizer's state for the routers, which were frozen"
+            if not self._config.checkpoint.allow_fresh_optimizer:
+                raise UserError(f"{path} lacks {lacking}. To go on without, set checkpoint.allow_fresh_optimizer=true.")
+            warn(f"{path} lacks {lacking}, so the optimizer starts afresh.")
+            updates = None
+        actors.call("load", path, updates)
+        self._saved_step, self.save_seconds = manifest["step"], manifest["save_seconds"]
+        return Progress(manifest["step"], manifest["documents"])
+
+    def after_step(self, actors: ActorGroup, progress: Progress) -> None:
+        settings, step = self._config.checkpoint, progress.step
+        if settings.snapshot_every and step % settings.snapshot_every == 0:
+            self._write(actors, self._run / "snapshots", progress, with_optimizer=False)
+        by_count = settings.every and step % settings.every == 0
+        by_clock = settings.minutes and time.monotonic() - self._saved_at >= 60 * settings.minutes
+        if by_count or by_clock or (step == self._config.run.steps and settings.enabled):
+            self.save(actors, progress)
+
+    def save(self, actors: ActorGroup, progress: Progress) -> None:
+        if progress.step == self._saved_step:
+            return
+        self.save_seconds = self._write(actors, self._folder, progress, with_optimizer=True)
+        self._saved_at, self._saved_step = time.monotonic(), progress.step
+        for path in list(saved_steps(self._folder).values())[: -self._config.checkpoint.keep]:
+            remove_folder(path)
+
+    def _write(self, actors: ActorGroup, parent: Path, progress: Progress, with_optimizer: bool) -> float:
+        start = time.monotonic()
+        for leftover in parent.glob(".step_*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with whole_folder(parent / step_name(progress.step)) as folder:
+            updates = actors.call("save", folder, with_optimizer)[0]
+            copy_assets(self._model_folder, folder, self._config.model.dtype)
+            write_manifest(
+                folder,
+                **asdict(progress),
+                updates=updates if with_optimizer else None,
+                frozen_router=self._config.actor.freeze_router,
+                checksums=_checksums(actors, folder),
+                save_seconds=time.monotonic() - start,
+            )
+        return time.monotonic() - start
+
+
+def _checksums(actors: ActorGroup, folder: Path) -> dict[str, int]:
+    return {name: value for share in actors.call("checksums", folder) for name, value in share.items()}

@@ -1,0 +1,56 @@
+"""The file that makes a folder one of our Megatron checkpoints: its format, its files' sizes, and a run's state."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from megatron_alive.checkpoint.architecture import read_json
+from megatron_alive.errors import UserError
+
+MANIFEST = "alive.json"
+CHECKPOINT_FORMAT = 1
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [folder / ".metadata", *sorted(folder.glob("*.distcp"))]
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def write_manifest(folder: Path, **state: Any) -> None:
+    files = {path.name: path.stat().st_size for path in weight_files(folder)}
+    (folder / MANIFEST).write_text(json.dumps({"format_version": CHECKPOINT_FORMAT, **state, "files": files}, indent=2))
+
+
+def is_megatron(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or any(folder.glob("*.distcp"))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Also checks that every file of weights is there, at its full size."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except UserError as error:
+        raise DamagedCheckpoint(f"{error} It is incomplete, or was not written by megatron-alive.") from None
+    if manifest.get("format_version") != CHECKPOINT_FORMAT:
+        raise UserError(
+            f"{folder} has checkpoint format {manifest.get('format_version')!r}, but this release reads only "
+            f"format {CHECKPOINT_FORMAT}. Upgrade megatron-alive."
+        )
+    for name, size in manifest["files"].items():
+        if not (folder / name).is_file():
+            raise DamagedCheckpoint(f"{folder} lacks its file {name}.")
+        if (found := (folder / name).stat().st_size) != size:
+            raise DamagedCheckpoint(f"{folder / name} is truncated or damaged: it has {found} bytes of {size}.")
+    return manifest

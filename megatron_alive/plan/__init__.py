@@ -1,0 +1,1 @@
+"""What a run will need, from the model's config.json alone."""

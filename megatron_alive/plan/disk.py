@@ -1,0 +1,30 @@
+"""The disk that a run needs."""
+
+from dataclasses import dataclass
+
+from megatron_alive.checkpoint.architecture import Architecture
+from megatron_alive.checkpoint.table import weights
+from megatron_alive.config.schema import Config
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
+# A master weight and Adam's two moments.
+OPTIMIZER_BYTES = 12
+
+
+@dataclass(frozen=True)
+class DiskNeeds:
+    one_checkpoint: int
+    checkpoints: int
+    snapshots: int
+    export: int
+
+
+def disk_needs(config: Config, model: Architecture) -> DiskNeeds:
+    settings, steps = config.checkpoint, config.run.steps
+    parameters = sum(weight.size for weight in weights(model))
+    bare = parameters * DTYPE_BYTES[config.model.dtype]
+    whole = bare + parameters * OPTIMIZER_BYTES
+    saves = steps if settings.minutes else -(-steps // settings.every) if settings.every else 0
+    snapshots = steps // settings.snapshot_every if settings.snapshot_every else 0
+    # The oldest is pruned only when the next is safe, so one more than `keep` exists for a while.
+    return DiskNeeds(whole, min(saves, settings.keep + 1) * whole, snapshots * bare, bare)

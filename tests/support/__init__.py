@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, a plain reference trainer, and ways to run the command."""

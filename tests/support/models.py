@@ -1,0 +1,69 @@
+"""Tiny random models of every family, with a byte-level tokenizer."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# 256 bytes, 3 control tokens and 2 for thinking; then 10 ids that no text has, as in Qwen. No TP size divides it.
+VOCABULARY = 271
+
+
+def save_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+    alphabet = {character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(alphabet, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(CONTROLS)
+    backend.add_tokens(["<think>", "</think>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=CONTROLS[0])
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_model(folder, family, dtype=torch.float32, seed=0, **overrides):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 8192,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": 256,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | FAMILIES[family] | overrides))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # Norms of all ones and biases of all zeros would hide a mix-up.
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    return save_tokenizer(folder)
+
+
+def load_model(folder, dtype=torch.float32):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def response_logprobs(model, prompt, response, temperature=1.0):
+    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1)[range(len(response)), list(response)]

@@ -1,0 +1,100 @@
+"""The method's update in plain transformers, one sequence at a time. It shares no code with the product."""
+
+import copy
+import json
+import random
+
+import torch
+
+from tests.support.models import VOCABULARY, load_model, response_logprobs
+
+
+def make_samples(seed, documents, tasks=2, solutions=3):
+    """One step with the sharing of a real one, sequences of unequal length, and some advantages of 0."""
+    rng = random.Random(seed)
+
+    def ids(shortest, longest):
+        return [rng.randrange(VOCABULARY) for _ in range(rng.randint(shortest, longest))]
+
+    def policy(document, term, prompt):
+        response = ids(1, 9)
+        return {
+            "document": document,
+            "term": term,
+            "prompt_ids": prompt,
+            "response_ids": response,
+            "advantage": 0.0 if rng.random() < 0.25 else rng.gauss(0, 1),
+            "sampler_logprobs": [rng.uniform(-7, -5) for _ in response],
+        }
+
+    samples, instructions = [], ids(4, 4)
+    for document in range(documents):
+        text = instructions + ids(5, 15)
+        for _ in range(tasks):
+            samples.append(policy(document, "constructor", text))
+            query = instructions + ids(5, 15)
+            for _ in range(solutions):
+                samples.append(solution := policy(document, "solver", [*query, 7]))
+                if rng.random() < 0.7:
+                    fcp = {"term": "fcp", "prompt_ids": query + ids(2, 5), "response_ids": solution["response_ids"]}
+                    samples.append({"document": document, **fcp})
+    return samples
+
+
+def write_steps(folder, steps):
+    (folder / "samples").mkdir(parents=True)
+    for number, samples in enumerate(steps, start=1):
+        lines = "".join(json.dumps(sample) + "\n" for sample in samples)
+        (folder / "samples" / f"step_{number:06}.jsonl").write_text(lines)
+    return folder
+
+
+def train(folder, steps, algorithm, low, high, updates, lr, epsilon, kl=(0, 0), importance=False, temperature=1.0, frozen=None):
+    """Returns the trained model, and each step's mean gradient norm and clipped share."""
+    model = load_model(folder)
+    start = copy.deepcopy(model)
+    trained = [p for name, p in model.named_parameters() if not (frozen and name.endswith(frozen))]
+    for parameter in set(model.parameters()) - set(trained):
+        parameter.requires_grad = False
+    groups = [
+        {"params": [p for p in trained if p.dim() > 1], "weight_decay": 0.01},
+        {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    adam = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.999), eps=epsilon)
+
+    def logprobs(policy, sample):
+        tempered = temperature if "advantage" in sample else 1.0
+        return response_logprobs(policy, sample["prompt_ids"], sample["response_ids"], tempered)
+
+    history = []
+    for samples in steps:
+        with torch.no_grad():
+            olds = [logprobs(model, sample) for sample in samples]
+        share = (1 + max(sample["document"] for sample in samples)) // updates
+        norms, clipped, clippable = [], 0, 0
+        for update in range(updates):
+            own = [(s, old) for s, old in zip(samples, olds, strict=True) if s["document"] // share == update]
+            for parameter in trained:
+                parameter.grad = torch.zeros_like(parameter)
+            for sample, old in own:
+                term, new = sample["term"], logprobs(model, sample)
+                if term in ("fcp", "distill"):
+                    loss = -new.mean() * (0.5 if term == "fcp" else 1.0)
+                else:
+                    advantage = sample["advantage"]
+                    weights = (old - torch.tensor(sample["sampler_logprobs"])).exp().clamp(max=2) if importance else 1
+                    ratio = (new - old).exp() if algorithm == "grpo" else (new - old).mean().exp().expand(len(new))
+                    if importance and algorithm == "gspo":
+                        ratio = ratio.detach() * (new - new.detach()).exp()
+                    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+                    with torch.no_grad():
+                        reference = logprobs(start, sample) if any(kl) else new
+                    k3 = (reference - new).exp() - (reference - new) - 1
+                    loss = (weights * (kl[term == "solver"] * k3 - gain)).mean()
+                    clipped += int((gain != ratio * advantage).sum())
+                    clippable += len(new) * (advantage != 0)
+                (loss / sum(other["term"] == term for other, _ in own)).backward()
+            norms.append(float(torch.nn.utils.clip_grad_norm_(trained, 1.0)))
+            adam.step()
+        history.append({"grad_norm": sum(norms) / updates, "clipped": clipped / max(clippable, 1)})
+    return model, history
