@@ -1,0 +1,154 @@
+"""A run's folder: its lock, its config and its records."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, distribution, version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from megatron_alive.checkpoint.atomic import write_whole
+from megatron_alive.config.recipes import SETTINGS, flatten
+from megatron_alive.config.schema import Config
+from megatron_alive.errors import UserError
+from megatron_alive.objective.samples import Sample
+from megatron_alive.report.samples import encode_lines, encode_samples, sample_file, step_name
+from megatron_alive.selfplay.episode import Episode
+
+RUN_FORMAT = 1
+RECORDS = ("metrics.jsonl", "episodes", "samples", "snapshots")
+PACKAGES = ("megatron-alive", "megatron-core", "vllm", "torch", "transformers", "transformer-engine")
+# These do not change what a run learns, so they may differ when it resumes. Fingerprints stand in for the two paths.
+FREE_SETTINGS = (
+    "model.path", "data.path", "parallel.", "rollout.", "checkpoint.", "actor.row_tokens", "actor.recompute",
+    "actor.kernels", "optimizer.offload", "optimizer.max_skipped_updates", "run.dir", "run.steps",
+    "run.episodes_kept", "run.record_samples", "run.accept_changes",
+)  # fmt: skip
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """Without a last line that a kill cut short."""
+    path = run / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{path} has a line that is not JSON ({error}). Mend or remove that line.") from None
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.path = Path(config.run.dir).expanduser().resolve()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so a dead run never blocks the next."""
+        taken = [name for name in (*RECORDS, "hf", "checkpoints") if (self.path / name).exists()]
+        if taken and not (self.path / "config.yaml").exists():
+            raise UserError(f"run.dir is {self.path}, which holds {taken[0]} but is no run's folder. Choose another.")
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            (self.path / "logs").mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another run.dir.") from None
+        except OSError as error:
+            raise UserError(f"run.dir is {self.path}, which cannot be written: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def changes(self, fingerprints: dict[str, str]) -> list[str]:
+        """How this run differs from the one that was here, in what affects learning."""
+        path = self.path / "config.yaml"
+        if not path.exists():
+            return []
+        try:
+            saved = flatten(yaml.safe_load(path.read_bytes()))
+        except (yaml.YAMLError, AttributeError):
+            saved = {}
+        if "format_version" not in saved:
+            raise UserError(f"{path} was not written by a run, and would be overwritten. Choose another run.dir.")
+        if saved["format_version"] != RUN_FORMAT:
+            raise UserError(f"{path} has format {saved['format_version']!r}; this release reads {RUN_FORMAT}. Upgrade it.")
+        changes = [
+            f"The {name} is not the one that this run began with."
+            for name, fingerprint in fingerprints.items()
+            if saved.get(f"written_by.fingerprints.{name}") != fingerprint
+        ]
+        for key, value in flatten(self._resolved()).items():
+            before = saved.get(key, SETTINGS[key].default)
+            if before != value and not key.startswith(FREE_SETTINGS):
+                changes.append(f"{key} has changed." if "template" in key else f"{key} was {before!r}, and is now {value!r}.")
+        return changes
+
+    def _resolved(self) -> dict[str, Any]:
+        settings = self._config.model_dump(mode="json")
+        settings["objective"]["clip_low"], settings["objective"]["clip_high"] = self._config.objective.clips
+        if self._config.run.replay:
+            settings["run"]["replay"] = str(Path(self._config.run.replay).expanduser().resolve())
+        return settings
+
+    def begin(self, after_step: int, fingerprints: dict[str, str]) -> None:
+        """Writes the config, and takes back the records of steps that will be run again."""
+        metrics = read_metrics(self.path)
+        if metrics and not after_step:
+            earlier = next(path for n in count(1) if not (path := self.path / "logs" / f"attempt-{n}").exists())
+            earlier.mkdir()
+            for name in ("config.yaml", *RECORDS):
+                if name == "config.yaml":
+                    (earlier / name).write_bytes((self.path / name).read_bytes())
+                elif (self.path / name).exists():
+                    (self.path / name).rename(earlier / name)
+        provenance = {"packages": _versions(), "commit": _commit(), "fingerprints": fingerprints}
+        content = {"format_version": RUN_FORMAT, "written_by": provenance, **self._resolved()}
+        write_whole(self.path / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+        write_whole(self.path / "metrics.jsonl", encode_lines(line for line in metrics if line["step"] <= after_step))
+        for name in ("episodes", "samples"):
+            for path in (self.path / name).glob("step_*.jsonl"):
+                if int(path.stem.removeprefix("step_")) > after_step:
+                    path.unlink()
+
+    def record(self, step: int, metrics: dict[str, Any], episodes: Sequence[Episode], samples: Sequence[Sample]) -> None:
+        run = self._config.run
+        if kept := episodes[: run.episodes_kept]:
+            _write(self.path / "episodes" / f"{step_name(step)}.jsonl", encode_lines(e.record() for e in kept))
+        if run.record_samples:
+            _write(sample_file(self.path, step), encode_samples(samples))
+        with (self.path / "metrics.jsonl").open("ab") as file:
+            file.write(encode_lines([{"step": step, **metrics}]))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    write_whole(path, content)
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
+
+
+def _commit() -> str | None:
+    """Of the checkout that is running, or the one that pip installed from."""
+    root = Path(__file__).parents[2]
+    with suppress(OSError, subprocess.CalledProcessError, PackageNotFoundError):
+        if (root / ".git").exists():
+            describe = ["git", "-C", root, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(describe, capture_output=True, text=True, check=True).stdout.strip()
+        origin = json.loads(distribution("megatron-alive").read_text("direct_url.json") or "{}")
+        return origin.get("vcs_info", {}).get("commit_id")
+    return None

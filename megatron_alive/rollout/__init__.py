@@ -1,0 +1,1 @@
+"""The vLLM servers: starting them, generating on them, and sending them weights."""

@@ -1,0 +1,110 @@
+"""Generates on a pool of vLLM servers, token ids in and out. A lost server's requests go to another."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+import aiohttp
+import numpy as np
+import orjson
+
+from megatron_alive.errors import RunError
+from megatron_alive.rollout.request import Completion, Request
+from megatron_alive.secret import authorization
+
+
+class ServersLost(Exception):
+    """No server is left to ask."""
+
+
+class _Server:
+    def __init__(self, url: str, max_requests: int) -> None:
+        self.url, self.slots = url, asyncio.Semaphore(max_requests)
+        self.session = aiohttp.ClientSession(
+            headers=authorization() | {"Content-Type": "application/json"},
+            # The server closes idle connections after 5 s, and one closed under a request would look like a death.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=60),
+        )
+        self.busy, self.last_answer = 0, time.monotonic()
+
+
+class Client:
+    """For one version of the weights. `lost` says why, for each server that has failed."""
+
+    def __init__(self, urls: Sequence[str], version: str, max_requests: int, timeout: float) -> None:
+        self._servers = [_Server(url, max_requests) for url in urls]
+        self._version, self._timeout = version, timeout
+        self.lost: dict[str, str] = {}
+        self.cached_tokens = 0
+
+    async def __aenter__(self) -> Self:
+        self._watch = asyncio.create_task(self._notice_hangs())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._watch.cancel()
+        for server in self._servers:
+            await server.session.close()
+
+    async def generate(self, request: Request) -> Completion:
+        sampling = {
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
+            "stop_token_ids": request.stop_ids,
+            "stop": request.stop_texts,
+            "detokenize": bool(request.stop_texts),
+            "logprobs": 0,
+        }
+        body = {"token_ids": request.prompt_ids, "sampling_params": sampling}
+        while left := [server for server in self._servers if server.url not in self.lost]:
+            server = self._servers[request.affinity % len(self._servers)]
+            server = server if server in left else left[request.affinity % len(left)]
+            if (reply := await self._post(server, body)) is None:
+                continue
+            choice = reply["choices"][0]
+            versions = {span["version"] for span in choice["weight_versions"] or ()}
+            if choice["finish_reason"] not in ("stop", "length") or versions != {self._version}:
+                self.lost[server.url] = f"it ended with {choice['finish_reason']!r}, at weight version {versions}"
+                continue
+            self.cached_tokens += (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+            logprobs = np.array([token["logprob"] for token in choice["logprobs"]["content"]], np.float32)
+            return Completion(np.array(choice["token_ids"], np.int32), logprobs, choice["finish_reason"] == "length")
+        raise ServersLost
+
+    async def _post(self, server: _Server, body: dict[str, Any]) -> Any:
+        async with server.slots:
+            if server.url in self.lost:
+                return None
+            if not server.busy:
+                server.last_answer = time.monotonic()
+            server.busy += 1
+            try:
+                data = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+                async with server.session.post(f"{server.url}/inference/v1/generate", data=data) as response:
+                    content = await response.read()
+            except (aiohttp.ClientError, TimeoutError) as error:
+                self.lost.setdefault(server.url, f"it stopped answering ({type(error).__name__})")
+                return None
+            finally:
+                server.busy -= 1
+        server.last_answer = time.monotonic()
+        if response.status == 200:
+            return orjson.loads(content)
+        answer = f"it answered {response.status}: {content[:500].decode(errors='replace')}"
+        if response.status < 500:
+            raise RunError(f"The server at {server.url} refused a request; {answer}")
+        self.lost.setdefault(server.url, answer)
+        return None
+
+    async def _notice_hangs(self) -> None:
+        """One request may rightly wait long behind others, so what is bounded is a busy server's silence."""
+        while True:
+            await asyncio.sleep(min(1.0, self._timeout / 4))
+            for server in self._servers:
+                if server.busy and time.monotonic() - server.last_answer > self._timeout:
+                    self.lost.setdefault(server.url, f"it gave no answer for {self._timeout:g} s")
+                if server.url in self.lost:
+                    await server.session.close()  # This fails the requests that still wait on it.

@@ -1,0 +1,24 @@
+"""What vLLM loads through its plugin entry points. It does nothing in a server that this project did not start."""
+
+import os
+
+SERVER_VARIABLE = "ALIVE_VLLM_SERVER"
+KERNELS_VARIABLE = "ALIVE_VLLM_CPU_KERNELS"
+FILE_ENGINE = "alive_files"
+
+
+def platform() -> str | None:
+    return "megatron_alive.rollout.cpu.CompiledCpuPlatform" if os.environ.get(KERNELS_VARIABLE) else None
+
+
+def register() -> None:
+    if not os.environ.get(SERVER_VARIABLE):
+        return
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    from vllm.platforms import current_platform
+
+    WeightTransferEngineFactory.register_engine(FILE_ENGINE, "megatron_alive.rollout.file_engine", "FileEngine")
+    if current_platform.is_cpu():
+        from megatron_alive.rollout.cpu import repack_experts_after_updates
+
+        repack_experts_after_updates()
