@@ -48,7 +48,9 @@ class Replay:
 
 
 class Live:
-    def __init__(self, config: Config, inputs: Inputs, actors: ActorGroup, servers: Servers, check: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Config, inputs: Inputs, actors: ActorGroup, servers: Servers, check: Callable[[], None]
+    ) -> None:
         assert inputs.prompts and inputs.corpus
         self._config, self._actors, self._servers, self._check = config, actors, servers, check
         self._prompts, self._corpus, self._context = inputs.prompts, inputs.corpus, inputs.context
@@ -69,7 +71,9 @@ class Live:
             samples = [sample for index, episode in enumerate(episodes) for sample in episode.samples(index)]
             return Batch(samples, len(documents), episodes, selfplay_metrics(episodes) | {"tokens/cached": cached})
         url, reason = next(iter(self._servers.lost.items()))
-        raise ServerError(f"Every server was lost {ATTEMPTS} times in one step. The last time at {url}, {reason}. See logs/.")
+        raise ServerError(
+            f"Every server was lost {ATTEMPTS} times in one step. The last time at {url}, {reason}. See logs/."
+        )
 
     async def _play(self, documents: list[str], step: int) -> tuple[list[Episode], int]:
         config = self._config

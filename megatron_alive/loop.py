@@ -47,7 +47,9 @@ def train_at(site: Site | None, config: Config, known_problems: Sequence[str] = 
         if corpus := inputs.corpus:
             empty = f" ({corpus.empty_records} empty ones skipped)" * bool(corpus.empty_records)
             say(f"{len(corpus)} chunks from {corpus.records} documents{empty}. No teacher, so no warm-up.")
-        say(f"Starting {config.parallel.processes} rank(s) and {len(site.servers)} server(s); logs in {folder.path / 'logs'}")
+        say(
+            f"Starting {config.parallel.processes} rank(s) and {len(site.servers)} server(s); logs in {folder.path / 'logs'}"
+        )
         with running(config, inputs, site, folder.path, stop.check) as (actors, servers):
             say(f"Training {config.model.path} with {actors.info[0].kernels}.")
             progress = checkpoints.resume(actors)
@@ -59,7 +61,9 @@ def train_at(site: Site | None, config: Config, known_problems: Sequence[str] = 
             with whole_folder(folder.path / "hf") as export:
                 actors.call("export", export)
                 (export / EXPORTED_STEP).write_text(str(config.run.steps))
-    say(f"Results are in {folder.path}: metrics.jsonl, {'' if config.run.replay else 'episodes/, '}and the model in hf/.")
+    say(
+        f"Results are in {folder.path}: metrics.jsonl, {'' if config.run.replay else 'episodes/, '}and the model in hf/."
+    )
     return folder.path
 
 
@@ -142,7 +146,9 @@ def _is_finished(config: Config, inputs: Inputs, folder: RunFolder, checkpoints:
     marker = folder.path / "hf" / EXPORTED_STEP
     exported = int(marker.read_text()) if marker.exists() else 0
     if inputs.folder.is_relative_to(folder.path / "hf") or inputs.folder.is_relative_to(folder.path / "checkpoints"):
-        raise UserError(f"model.path is inside run.dir ({folder.path}), where it would be replaced. Choose another run.dir.")
+        raise UserError(
+            f"model.path is inside run.dir ({folder.path}), where it would be replaced. Choose another run.dir."
+        )
     if changes and (saved or exported):
         if not config.run.accept_changes:
             advice = "Choose another run.dir, or set run.accept_changes=true to resume all the same."

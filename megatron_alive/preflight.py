@@ -54,7 +54,9 @@ def open_prompts(config: Config, folder: Path, model: Architecture) -> tuple[Pro
     prompts = Prompts(config.prompts, Tokenizer(folder))
     problems = list(prompts.context_problems(config.data.max_tokens, model.context))
     if prompts.tokenizer.size > model.vocabulary:
-        problems.append(f"{folder}: the tokenizer has {prompts.tokenizer.size} ids, but the model only {model.vocabulary}.")
+        problems.append(
+            f"{folder}: the tokenizer has {prompts.tokenizer.size} ids, but the model only {model.vocabulary}."
+        )
     if problems:
         raise UserError(*problems)
     return prompts, min(model.context, 2 * max(prompts.longest(config.data.max_tokens).values()))
@@ -82,14 +84,26 @@ def preflight(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
 
     # The slow checks, which read or download a great deal, come only now.
     assert model
-    corpus = Corpus(file, config.data.max_tokens, prompts.tokenizer.token_starts, config.run.seed) if file and prompts else None
+    corpus = (
+        Corpus(file, config.data.max_tokens, prompts.tokenizer.token_starts, config.run.seed)
+        if file and prompts
+        else None
+    )
     folder = locate_model(config.model.path)
     if is_megatron(folder):
         files = [folder / name for name in read_manifest(folder)["files"]]
     else:
         files = sorted({stored.file for stored in index_hf(folder, model).values()})
     fingerprints = {"model": _fingerprint(model, [*files, *folder.glob("tokenizer.json")])}
-    return Inputs(folder, model, steps, fingerprints | ({"corpus": corpus.fingerprint} if corpus else {}), context, prompts, corpus)
+    return Inputs(
+        folder,
+        model,
+        steps,
+        fingerprints | ({"corpus": corpus.fingerprint} if corpus else {}),
+        context,
+        prompts,
+        corpus,
+    )
 
 
 def _fingerprint(model: Architecture, files: Sequence[Path]) -> str:

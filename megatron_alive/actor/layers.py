@@ -26,7 +26,9 @@ class TreeAttention(nn.Module):
     def __init__(self, **_: Any) -> None:
         super().__init__()
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: RowContext, **__: Any) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: RowContext, **__: Any
+    ) -> Tensor:
         row = packed_seq_params
         query, key = (rotate(heads.squeeze(1), row.cos, row.sin) for heads in (query, key))
         return tree_attention(query, key, value.squeeze(1), row.tree).reshape(len(query), 1, -1)

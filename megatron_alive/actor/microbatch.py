@@ -86,6 +86,11 @@ class Microbatch:
         token_losses = shares * torch.where(is_policy, policy_loss, losses.likelihood_loss(logprobs))
 
         sums = {f"loss/{term}": token_losses.detach() * (terms == index) for index, term in enumerate(TERMS)}
-        sums |= {"clipped": clipped, "clippable": advantages != 0, "gap": (old - sampler).abs(), "compared": has_sampler}
+        sums |= {
+            "clipped": clipped,
+            "clippable": advantages != 0,
+            "gap": (old - sampler).abs(),
+            "compared": has_sampler,
+        }
         totals = torch.stack([values.float().sum() for values in sums.values()]).tolist()
         return token_losses.sum(), Counter(dict(zip(sums, totals, strict=True)))

@@ -10,7 +10,10 @@ from megatron_alive.config import schema
 from megatron_alive.errors import UserError
 
 # Kept by parameter, so that it loads at any layout; gathered on one data-parallel rank, to spare host memory.
-STATE_FORMAT = {"distrib_optim_sharding_type": "fully_reshardable", "distrib_optim_fully_reshardable_mem_efficient": True}
+STATE_FORMAT = {
+    "distrib_optim_sharding_type": "fully_reshardable",
+    "distrib_optim_fully_reshardable_mem_efficient": True,
+}
 
 
 class Optimizer:

@@ -108,7 +108,9 @@ def _row(group: Sequence[_Sequence], multiple: int) -> Row:
 
     items = [sequence.item for sequence in group]
     samples = [item.sample for item in items]
-    sampler = [np.full(len(s.response_ids), np.nan) if s.sampler_logprobs is None else s.sampler_logprobs for s in samples]
+    sampler = [
+        np.full(len(s.response_ids), np.nan) if s.sampler_logprobs is None else s.sampler_logprobs for s in samples
+    ]
     return Row(
         tokens=tokens,
         positions=positions,

@@ -52,7 +52,9 @@ class MegatronReader:
         stored, chunk = self._stored.get(weight.key), _chunk(weight)
         items = create_read_items_for_chunk_list(weight.key, stored, [chunk]) if stored else []
         if stored is None or sum(item.lengths.numel() for item in items) != weight.size:
-            raise UserError(f"{self._folder} lacks all or part of {next(iter(weight.parts))}, which config.json implies.")
+            raise UserError(
+                f"{self._folder} lacks all or part of {next(iter(weight.parts))}, which config.json implies."
+            )
         whole = torch.empty(chunk.sizes, dtype=stored.properties.dtype)
 
         def window(item: Any) -> Tensor:
@@ -88,7 +90,10 @@ def write_megatron(folder: Path, model: Architecture, read: Read, dtype_of: Call
 
     # torch's writer keeps a file's tensors until the file ends, so each group is written as if by a rank of its own.
     planner: Any = _Planner(resolve)
-    writer, coordinator = FileSystemWriter(folder, per_thread_copy_ahead=0), DefaultSavePlanner(flatten_state_dict=False)
+    writer, coordinator = (
+        FileSystemWriter(folder, per_thread_copy_ahead=0),
+        DefaultSavePlanner(flatten_state_dict=False),
+    )
     writer.set_up_storage_writer(is_coordinator=True)
     plans, metadata = coordinator.create_global_plan([SavePlan(items) for items in files])
     writer.finish(metadata, [writer.write_data(plan, planner).wait() for plan in writer.prepare_global_plan(plans)])

@@ -37,7 +37,9 @@ def index_hf(folder: Path, model: Architecture) -> dict[str, Stored]:
         "tensors that config.json does not explain": [n for n in found if n not in expected and n not in ignored],
         "tensors whose shapes are not config.json's": [name for name in present if found[name].shape != expected[name]],
     }
-    if problems := [f"{folder} has {len(names)} {fault}, such as {names[0]}." for fault, names in faults.items() if names]:
+    if problems := [
+        f"{folder} has {len(names)} {fault}, such as {names[0]}." for fault, names in faults.items() if names
+    ]:
         raise UserError(*problems)
     return {name: found[name] for name in expected}
 
@@ -75,4 +77,7 @@ def _unfuse(stored: Stored, model: Architecture) -> Iterator[tuple[str, Stored]]
     for expert in range(experts):
         for place, part in enumerate(parts):
             window = slice(expert, expert + 1), slice(place * rows, (place + 1) * rows)
-            yield f"{fused[1]}.{block}.experts.{expert}.{part}.weight", replace(stored, shape=(rows, columns), window=window)
+            yield (
+                f"{fused[1]}.{block}.experts.{expert}.{part}.weight",
+                replace(stored, shape=(rows, columns), window=window),
+            )

@@ -66,16 +66,22 @@ class Checkpoints:
                 path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
             return progress
         if damaged:
-            raise UserError(f"No checkpoint in {self._folder} is intact. Restore one, or move them away to start again.")
+            raise UserError(
+                f"No checkpoint in {self._folder} is intact. Restore one, or move them away to start again."
+            )
         return Progress()
 
     def _load(self, actors: ActorGroup, path: Path) -> Progress:
         manifest = read_manifest(path)
-        if wrong := [name for name, value in _checksums(actors, path).items() if manifest["checksums"].get(name) != value]:
+        if wrong := [
+            name for name, value in _checksums(actors, path).items() if manifest["checksums"].get(name) != value
+        ]:
             raise DamagedCheckpoint(f"{path / wrong[0]} is damaged: its checksum has changed since it was saved.")
         updates = manifest["updates"]
         if updates is None or (manifest["frozen_router"] and not self._config.actor.freeze_router):
-            lacking = "any optimizer state" if updates is None else "the optimizer's state for the routers, which were frozen"
+            lacking = (
+                "any optimizer state" if updates is None else "the optimizer's state for the routers, which were frozen"
+            )
             if not self._config.checkpoint.allow_fresh_optimizer:
                 raise UserError(f"{path} lacks {lacking}. To go on without, set checkpoint.allow_fresh_optimizer=true.")
             warn(f"{path} lacks {lacking}, so the optimizer starts afresh.")

@@ -23,7 +23,9 @@ def meeting_folder(run: Path, job: str | None) -> Path:
 
 
 @contextmanager
-def running(config: Config, inputs: Inputs, site: Site, run: Path, check: Callable[[], None]) -> Iterator[tuple[ActorGroup, Servers]]:
+def running(
+    config: Config, inputs: Inputs, site: Site, run: Path, check: Callable[[], None]
+) -> Iterator[tuple[ActorGroup, Servers]]:
     """`check` is called while waiting, and may raise. The servers may still be starting when this yields."""
     run_key()
     meeting = meeting_folder(run, site.job)

@@ -30,7 +30,9 @@ def visible_gpus() -> list[str]:
     """Without importing torch, so that the driver takes no GPU memory."""
     if not shutil.which("nvidia-smi"):
         return []
-    listing = subprocess.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
+    listing = subprocess.run(
+        ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True
+    )
     present = listing.stdout.split() if listing.returncode == 0 else []
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if chosen is None or not present else [gpu for gpu in chosen.split(",") if gpu not in ("", "-1")]

@@ -78,7 +78,9 @@ class RunFolder:
         if "format_version" not in saved:
             raise UserError(f"{path} was not written by a run, and would be overwritten. Choose another run.dir.")
         if saved["format_version"] != RUN_FORMAT:
-            raise UserError(f"{path} has format {saved['format_version']!r}; this release reads {RUN_FORMAT}. Upgrade it.")
+            raise UserError(
+                f"{path} has format {saved['format_version']!r}; this release reads {RUN_FORMAT}. Upgrade it."
+            )
         changes = [
             f"The {name} is not the one that this run began with."
             for name, fingerprint in fingerprints.items()
@@ -87,7 +89,9 @@ class RunFolder:
         for key, value in flatten(self._resolved()).items():
             before = saved.get(key, SETTINGS[key].default)
             if before != value and not key.startswith(FREE_SETTINGS):
-                changes.append(f"{key} has changed." if "template" in key else f"{key} was {before!r}, and is now {value!r}.")
+                changes.append(
+                    f"{key} has changed." if "template" in key else f"{key} was {before!r}, and is now {value!r}."
+                )
         return changes
 
     def _resolved(self) -> dict[str, Any]:
@@ -117,7 +121,9 @@ class RunFolder:
                 if int(path.stem.removeprefix("step_")) > after_step:
                     path.unlink()
 
-    def record(self, step: int, metrics: dict[str, Any], episodes: Sequence[Episode], samples: Sequence[Sample]) -> None:
+    def record(
+        self, step: int, metrics: dict[str, Any], episodes: Sequence[Episode], samples: Sequence[Sample]
+    ) -> None:
         run = self._config.run
         if kept := episodes[: run.episodes_kept]:
             _write(self.path / "episodes" / f"{step_name(step)}.jsonl", encode_lines(e.record() for e in kept))

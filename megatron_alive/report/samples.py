@@ -41,7 +41,9 @@ def recorded_steps(run: RunConfig) -> int:
     if "steps" not in run.model_fields_set:
         return recorded
     if run.steps > recorded:
-        raise UserError(f"run.steps is {run.steps}, but {sample_file(source, recorded + 1)} is missing. Use at most {recorded}.")
+        raise UserError(
+            f"run.steps is {run.steps}, but {sample_file(source, recorded + 1)} is missing. Use at most {recorded}."
+        )
     return run.steps
 
 
@@ -75,7 +77,9 @@ def _sample(record: Any, vocabulary: int) -> Sample:
         raise ValueError(f"advantage is {advantage!r}, but a {term} sample needs a number")
     if logprobs is not None and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
         raise ValueError(f"sampler_logprobs should be a list of {len(response)} numbers, one for each response id")
-    return Sample(document, term, prompt, response, advantage, None if logprobs is None else np.array(logprobs, np.float32))
+    return Sample(
+        document, term, prompt, response, advantage, None if logprobs is None else np.array(logprobs, np.float32)
+    )
 
 
 def _ids(record: dict[str, Any], key: str, vocabulary: int) -> Ids:

@@ -65,7 +65,9 @@ def ensure_library() -> Path:
 def _check_machine() -> None:
     advice = "Install vLLM's own CPU build instead: https://docs.vllm.ai/en/latest/getting_started/installation/cpu"
     if version("vllm") != VLLM_VERSION:
-        raise UserError(f"CPU kernels can be built for vLLM {VLLM_VERSION}, but {version('vllm')} is installed. {advice}")
+        raise UserError(
+            f"CPU kernels can be built for vLLM {VLLM_VERSION}, but {version('vllm')} is installed. {advice}"
+        )
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or "avx2" not in Path("/proc/cpuinfo").read_text():
         raise UserError(f"CPU kernels can be built only on x86-64 Linux with AVX2. {advice}")
 

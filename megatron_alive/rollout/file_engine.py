@@ -40,7 +40,9 @@ class FileEngine(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         if self._missing:
-            raise ValueError(f"The update is incomplete: it lacks {len(self._missing)} tensors, such as {min(self._missing)}.")
+            raise ValueError(
+                f"The update is incomplete: it lacks {len(self._missing)} tensors, such as {min(self._missing)}."
+            )
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:

@@ -1,7 +1,6 @@
 """The trainer's end of publishing: sends a stream of weights through vLLM's native update routes."""
 
 import base64
-
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
@@ -96,7 +95,9 @@ class Publisher:
             nccl.all_reduce([torch.zeros(1, device=self._device)], comms=[self._communicator])
             torch.cuda.synchronize()
 
-        calls.post(route, lambda url: {"init_info": group | {"rank_offset": offsets[destination.urls.index(url)]}}, enter)
+        calls.post(
+            route, lambda url: {"init_info": group | {"rank_offset": offsets[destination.urls.index(url)]}}, enter
+        )
 
     def _send_file(self, calls: _Calls, bucket: dict[str, Tensor], destination: Destination) -> None:
         # A new name each time, or a network file system could serve the last bucket from its cache.

@@ -23,7 +23,13 @@ class Servers:
     def __init__(
         self, config: RolloutConfig, agents: Sequence[Agent], transport: str, folder: Path, check: Callable[[], None]
     ) -> None:
-        self._config, self._agents, self._transport, self._folder, self._check = config, agents, transport, folder, check
+        self._config, self._agents, self._transport, self._folder, self._check = (
+            config,
+            agents,
+            transport,
+            folder,
+            check,
+        )
         self._restarts = 0
         self.urls: tuple[str, ...] = ()
         self.lost: dict[str, str] = {}
@@ -34,7 +40,9 @@ class Servers:
         for _ in range(ATTEMPTS):
             self._revive()
             bucket_bytes = config.bucket_mb * 2**20
-            destination = Destination(self.urls, self._restarts, self._transport, bucket_bytes, self._folder, config.timeout_seconds)
+            destination = Destination(
+                self.urls, self._restarts, self._transport, bucket_bytes, self._folder, config.timeout_seconds
+            )
             self.lost = publish(destination)
             if not self.lost:
                 return

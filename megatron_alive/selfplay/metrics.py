@@ -36,7 +36,9 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         **{f"rate/cut_off/{role}": _mean(output.cut_off for output in group) for role, group in outputs.items()},
         "rate/unanswered": _mean(attempt.answer is None for attempt in attempts),
         "rate/unreadable": _mean(attempt.score is None for attempt in attempts),
-        "rate/overlong": _mean(a.review is None or (a.score is not None and a.fcp_prompt_ids is None) for a in attempts),
+        "rate/overlong": _mean(
+            a.review is None or (a.score is not None and a.fcp_prompt_ids is None) for a in attempts
+        ),
         "tokens/prompt": sum(len(output.prompt_ids) for output in everything),
         "tokens/generated": sum(len(output.ids) for output in everything),
     }
@@ -45,9 +47,13 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
 def selfplay_warnings(metrics: dict[str, float | None]) -> list[str]:
     warnings = []
     if (duplicates := metrics.get("rate/duplicate") or 0) >= COLLAPSED_SHARE:
-        warnings.append(f"{duplicates:.0%} of the tasks repeat another of their document: the constructor may be collapsing.")
+        warnings.append(
+            f"{duplicates:.0%} of the tasks repeat another of their document: the constructor may be collapsing."
+        )
     if metrics.get("rate/invalid") == 1:
-        warnings.append("No task was valid. Read this step's episodes, and check the constructor's template and pattern.")
+        warnings.append(
+            "No task was valid. Read this step's episodes, and check the constructor's template and pattern."
+        )
     return warnings
 
 

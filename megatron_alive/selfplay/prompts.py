@@ -24,7 +24,9 @@ class Prompts:
         else:
             frame = [Piece(tokenizer.plain_start()), *parse(config.plain_format)]
         self._pieces = {
-            role: [piece for part in frame for piece in (parse(getattr(config, role).template) if part.field else [part])]
+            role: [
+                piece for part in frame for piece in (parse(getattr(config, role).template) if part.field else [part])
+            ]
             for role in FIELDS
         }
 

@@ -1,6 +1,9 @@
 """Tiny random models of every family, with a byte-level tokenizer."""
 
+import json
+
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -67,3 +70,27 @@ def load_model(folder, dtype=torch.float32):
 def response_logprobs(model, prompt, response, temperature=1.0):
     logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1].float()
     return (logits / temperature).log_softmax(-1)[range(len(response)), list(response)]
+
+
+def largest_difference(first, second):
+    """Between the weights of two transformers models."""
+    others = second.state_dict()
+    return max(
+        float((tensor.float() - others[name].float()).abs().max()) for name, tensor in first.state_dict().items()
+    )
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_bits(first, second):
+    first, second = stored_tensors(first), stored_tensors(second)
+    assert first and first.keys() == second.keys()
+    assert [n for n, tensor in first.items() if tensor.dtype != second[n].dtype or not tensor.equal(second[n])] == []
+
+
+def edit_config(folder, *dropped, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in dropped} | changes))
+    return folder

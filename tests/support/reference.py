@@ -49,10 +49,40 @@ def write_steps(folder, steps):
     return folder
 
 
-def train(folder, steps, algorithm, low, high, updates, lr, epsilon, kl=(0, 0), importance=False, temperature=1.0, frozen=None):
+class _Routes:
+    """Makes each router of a Qwen3-MoE repeat the experts that it first chose for a sample."""
+
+    def __init__(self, model):
+        self.chosen, self.sample = {}, None
+        for layer in model.model.layers:
+            layer.mlp.gate.register_forward_hook(self.repeat)
+
+    def repeat(self, router, _inputs, outputs):
+        logits, _, experts = outputs
+        experts = self.chosen.setdefault((self.sample, router), experts)
+        return logits, logits.gather(1, experts).softmax(-1), experts
+
+
+def train(
+    folder,
+    steps,
+    algorithm,
+    low,
+    high,
+    updates,
+    lr,
+    epsilon,
+    kl=(0, 0),
+    importance=False,
+    temperature=1.0,
+    frozen=None,
+    replay_routing=False,
+    dtype=torch.float32,
+):
     """Returns the trained model, and each step's mean gradient norm and clipped share."""
-    model = load_model(folder)
+    model = load_model(folder, dtype)
     start = copy.deepcopy(model)
+    routes = _Routes(model) if replay_routing else None
     trained = [p for name, p in model.named_parameters() if not (frozen and name.endswith(frozen))]
     for parameter in set(model.parameters()) - set(trained):
         parameter.requires_grad = False
@@ -63,11 +93,15 @@ def train(folder, steps, algorithm, low, high, updates, lr, epsilon, kl=(0, 0), 
     adam = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.999), eps=epsilon)
 
     def logprobs(policy, sample):
+        if routes:
+            routes.sample = id(sample)
         tempered = temperature if "advantage" in sample else 1.0
         return response_logprobs(policy, sample["prompt_ids"], sample["response_ids"], tempered)
 
     history = []
     for samples in steps:
+        if routes:
+            routes.chosen.clear()
         with torch.no_grad():
             olds = [logprobs(model, sample) for sample in samples]
         share = (1 + max(sample["document"] for sample in samples)) // updates

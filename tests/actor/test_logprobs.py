@@ -1,0 +1,30 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from megatron_alive.actor import logprobs
+from megatron_alive.actor.rotary import frequencies
+
+
+def test_chunked_logprobs_leave_the_padding_out_of_the_softmax(monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 36)
+    torch.manual_seed(0)
+    inputs = hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(12, 8, requires_grad=True)
+    labels, temperatures, upstream = torch.randint(9, (10,)), torch.rand(10) + 0.5, torch.randn(10)
+    alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    ours = logprobs.token_logprobs(hidden, weight, labels, temperatures, 9, alone)
+    plain = (hidden @ weight[:9].T / temperatures[:, None]).log_softmax(-1)[range(10), labels]
+    torch.testing.assert_close(*([value, *torch.autograd.grad(value, inputs, upstream)] for value in (ours, plain)))
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize(("kind", "scaling"), [("default", {}), ("linear", {"factor": 4.0}), ("llama3", LLAMA3)])
+def test_rotary_frequencies_are_transformers(kind, scaling):
+    rope = {"rope_type": kind, "rope_theta": 5e5, **scaling}
+    theirs = LlamaRotaryEmbedding(LlamaConfig(head_dim=64, rope_parameters=dict(rope))).inv_freq
+    torch.testing.assert_close(frequencies(rope, 64), theirs, rtol=1e-6, atol=0)

@@ -1,0 +1,174 @@
+"""Real Megatron ranks against the method in plain transformers. `make test-gpu` runs these on GPUs."""
+
+import pytest
+import torch
+
+from tests.support import reference
+from tests.support.models import largest_difference, load_model, stored_tensors
+from tests.support.ranks import actor_config, export, layout, ranks, train_steps
+
+pytestmark = [pytest.mark.slow, pytest.mark.parity]
+
+STEPS = [reference.make_samples(seed, documents=4) for seed in (1, 2)]
+# Adam divides by a gradient's size, so with the usual 1e-8 it would blow up the rounding of one that is nearly 0.
+RATE, EPSILON = 1e-3, 1e-5
+# Four updates move a weight by up to 4e-3. Float32's rounding leaves about 1e-6.
+TOLERANCE = 1e-5
+CLIPS = {"grpo": (0.02, 0.03), "gspo": (3e-4, 4e-4)}
+
+
+@pytest.fixture
+def run(tmp_path_factory):
+    def train(model, steps, *settings):
+        folder = reference.write_steps(tmp_path_factory.mktemp("run"), steps)
+        with ranks(actor_config(model, f"optimizer.lr={RATE}", f"optimizer.epsilon={EPSILON}", *settings)) as actors:
+            metrics = train_steps(actors, folder, range(1, len(steps) + 1))
+            return export(actors, folder / "hf"), metrics
+
+    return train
+
+
+@pytest.fixture
+def assert_parity(run):
+    def compare(model, algorithm, *settings, steps=STEPS, updates=2, **options):
+        low, high = CLIPS[algorithm]
+        expected, history = reference.train(model, steps, algorithm, low, high, updates, RATE, EPSILON, **options)
+        objective = {"algorithm": algorithm, "clip_low": low, "clip_high": high, "updates_per_step": updates}
+        trained, metrics = run(model, steps, *(f"objective.{k}={v}" for k, v in objective.items()), *settings)
+
+        assert largest_difference(expected, load_model(model)) > 100 * TOLERANCE
+        assert largest_difference(expected, load_model(trained)) < TOLERANCE
+        for ours, theirs in zip(metrics, history, strict=True):
+            assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+            assert ours["clipped"] == pytest.approx(theirs["clipped"])
+            assert ours["clipped/update_1"] == 0
+        return metrics
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm"),
+    [("llama", "grpo"), ("qwen2", "grpo"), ("qwen3", "grpo"), ("qwen3_moe", "gspo"), ("mixtral", "gspo")],
+)
+def test_two_steps_of_two_updates_give_the_plain_versions_weights(assert_parity, tiny, family, algorithm):
+    for step in assert_parity(tiny(family), algorithm):
+        assert 0.1 < step["clipped/update_2"] < 0.9
+        assert step["tokens/trained"] < 0.6 * step["tokens/unshared"]
+
+
+LAYOUTS = {
+    "tp2": layout(tensor=2),
+    "ep2": layout(expert=2, data=2),
+    "pp2": layout(pipeline=2),
+    "dp3": layout(data=3),
+    "tp2-ep2-pp2-recomputed": [*layout(tensor=2, expert=2, pipeline=2), "actor.recompute=true"],
+    "tp2-pp2-dp2-ep4": layout(tensor=2, pipeline=2, data=2, expert=4),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_same_weights(assert_parity, tiny, name):
+    assert_parity(tiny("qwen3_moe"), "gspo", *LAYOUTS[name], "actor.row_tokens=96")
+
+
+@pytest.mark.parametrize("name", ["ep2", "dp3", "tp2-pp2-dp2-ep4"])
+def test_ranks_without_samples_and_experts_without_tokens(assert_parity, tiny, name):
+    def lone(document, advantage):
+        return {"document": document, "term": "solver", "prompt_ids": [5], "response_ids": [9], "advantage": advantage}
+
+    # The second step's first update has nothing to learn from, and still steps.
+    steps = [[lone(0, 1.0), lone(1, -1.0)], [lone(0, 0.0), lone(1, 2.0)]]
+    metrics = assert_parity(tiny("qwen3_moe"), "gspo", *LAYOUTS[name], steps=steps)
+    assert metrics[0]["experts/unused"] >= 0.25
+
+
+@pytest.mark.parametrize("row_tokens", [1, 60])
+def test_the_size_of_a_micro_batch_does_not_change_the_gradient(assert_parity, tiny, row_tokens):
+    assert_parity(tiny("qwen3"), "grpo", f"actor.row_tokens={row_tokens}")
+
+
+@pytest.mark.parametrize(("layers", "stages"), [(2, 2), (5, 4)])
+def test_tied_embeddings_across_even_and_uneven_stages(assert_parity, tiny, layers, stages):
+    assert_parity(tiny("llama", num_hidden_layers=layers), "grpo", *layout(pipeline=stages), "actor.row_tokens=96")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_more_tensor_ranks_than_key_value_heads_and_a_vocabulary_they_do_not_divide(assert_parity, tiny, family):
+    assert_parity(tiny(family), "grpo", *layout(tensor=4))
+
+
+@pytest.mark.parametrize(("family", "algorithm"), [("qwen3", "grpo"), ("qwen3_moe", "gspo")])
+def test_kl_importance_weights_and_temperature(assert_parity, tiny, family, algorithm):
+    settings = ["objective.constructor_kl=0.3", "objective.solver_kl=0.1", "objective.importance_weights=true"]
+    options = {"kl": (0.3, 0.1), "importance": True, "temperature": 0.7}
+    assert_parity(tiny(family), algorithm, *settings, "selfplay.temperature=0.7", *layout(pipeline=2), **options)
+
+
+def test_a_router_that_does_not_renormalise(assert_parity, tiny):
+    assert_parity(tiny("qwen3_moe", norm_topk_prob=False), "gspo")
+
+
+def test_a_frozen_router(assert_parity, tiny):
+    settings = ["actor.freeze_router=true", *layout(tensor=2, expert=2)]
+    assert_parity(tiny("qwen3_moe"), "gspo", *settings, frozen="mlp.gate.weight")
+
+
+@pytest.mark.parametrize("name", ["pp2", "tp2-ep2-pp2-recomputed"])
+def test_replayed_routing_uses_the_experts_of_the_old_weights(assert_parity, tiny, name):
+    model = tiny("qwen3_moe")
+    free, replayed = (
+        reference.train(model, STEPS, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, replay_routing=replay)[0]
+        for replay in (False, True)
+    )
+    assert largest_difference(free, replayed) > 10 * TOLERANCE
+    assert_parity(model, "gspo", "actor.replay_routing=true", *LAYOUTS[name], replay_routing=True)
+
+
+def test_the_load_balancing_loss_is_off_unless_asked_for(run, tiny):
+    model = tiny("qwen3_moe", router_aux_loss_coef=0.5, output_router_logits=True)
+    idle = [[sample | {"advantage": 0.0} for sample in STEPS[0] if "advantage" in sample]]
+    # A KL term makes the samples run, and at the starting weights it has no gradient.
+    assert run(model, idle, "objective.solver_kl=1")[1][0]["grad_norm"] == 0
+    one, split = (run(model, idle, "objective.load_balancing=0.01", *sizes) for sizes in ([], layout(pipeline=2)))
+    assert one[1][0]["grad_norm"] > 0
+    assert split[1][0]["grad_norm"] == pytest.approx(one[1][0]["grad_norm"], rel=1e-4)
+
+
+BF16 = ["model.dtype=bfloat16", "objective.algorithm=gspo", "objective.updates_per_step=2", "actor.row_tokens=96"]
+
+
+@pytest.mark.parametrize("name", ["pp2", "tp2-ep2-pp2-recomputed"])
+def test_bf16_is_as_near_to_float32_as_transformers_bf16_is(run, tiny, name):
+    """bf16 has no fixed tolerance, since rounding also flips experts. The yardstick is transformers' own error."""
+    model, steps = tiny("qwen3_moe", dtype=torch.bfloat16), STEPS[:1]
+    start = load_model(model).state_dict()
+
+    def change(trained):
+        return torch.cat([(tensor.float() - start[name]).flatten() for name, tensor in trained.state_dict().items()])
+
+    # With an epsilon of 1 Adam's first update is all but proportional to the gradient, and a large rate lifts it
+    # above the weights' own rounding.
+    arguments = model, steps, "gspo", *CLIPS["gspo"], 1, 30.0, 1.0
+    exact = change(reference.train(*arguments)[0])
+    yardstick = (change(reference.train(*arguments, dtype=torch.bfloat16)[0]) - exact).norm() / exact.norm()
+    settings = ["objective.updates_per_step=1", "optimizer.lr=30", "optimizer.epsilon=1"]
+    trained, _ = run(model, steps, *BF16, *LAYOUTS[name], *settings)
+    error = (change(load_model(trained)) - exact).norm() / exact.norm()
+    assert error < 1.5 * yardstick < 0.3
+
+
+@pytest.mark.parametrize("name", ["dp3", "tp2-ep2-pp2-recomputed"])
+def test_bf16_clips_nothing_at_a_rate_of_zero(run, tiny, name):
+    model = tiny("qwen3_moe", dtype=torch.bfloat16)
+    _, metrics = run(model, STEPS, *BF16, *LAYOUTS[name], "optimizer.lr=0")
+    assert [step["clipped"] for step in metrics] == [0, 0]
+    assert all(step["grad_norm"] > 0 for step in metrics)
+
+
+def test_bf16_keeps_updates_that_are_smaller_than_its_rounding(run, tiny):
+    """Near 1 bf16's spacing is 4e-3 or 8e-3, so without master weights no norm would ever move by steps of 1e-3."""
+    model = tiny("qwen3", dtype=torch.bfloat16)
+    trained, _ = run(model, STEPS[:1] * 8, "model.dtype=bfloat16")
+    before, after = (stored_tensors(folder)["model.norm.weight"] for folder in (model, trained))
+    assert (before != after)[before > 0.5].float().mean() > 0.5

@@ -1,0 +1,96 @@
+import json
+import random
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from megatron_alive.selfplay.masking import Invalid, Masked, Masker
+from megatron_alive.selfplay.matching import exact_match
+
+PADDING = " Nothing else in this long sentence is ever hidden by anybody."
+
+
+def hide(document, span, share=0.5, case_sensitive=False):
+    return Masker(document, "[MASK]", share, case_sensitive).hide(span)
+
+
+@pytest.mark.parametrize(
+    ("document", "span", "query", "target"),
+    [
+        ("The cat sat. CAT! A catalog.", "cat", "The [MASK] sat. [MASK]! A catalog.", "cat"),
+        ("In New\n York now.", "New York", "In [MASK] now.", "New\n York"),
+        ("1,000 or 1000, not 21000 or 1000.5", "1000", "[MASK] or [MASK], not 21000 or 1000.5", "1000"),
+        ("ﬁre and fire", "fire", "[MASK] and [MASK]", "fire"),
+        ("首都は東京です。東京は大きい。", "東京", "首都は[MASK]です。[MASK]は大きい。", "東京"),
+        ("if x:\n    return y + 1\n", "return y + 1", "if x:\n    [MASK]\n", "return y + 1"),
+        (r"So $\frac{1}{2}$ is left.", r"\frac{1}{2}", "So $[MASK]$ is left.", r"\frac{1}{2}"),
+        ("It ends in Rome. Rome fell.", "Rome.", "It ends in [MASK] [MASK] fell.", "Rome."),
+        ("BERT puts [MASK] over a word.", "word", "BERT puts [MASK] over a [MASK2].", "word"),
+        ("He wore a mask.", "mask", "He wore a [MASK2].", "mask"),
+    ],
+)
+def test_every_spelling_is_hidden_and_the_target_is_the_documents_text(document, span, query, target):
+    masked = hide(document + PADDING, span)
+    assert (masked.query, masked.target) == (query + PADDING, target)
+
+
+@pytest.mark.parametrize(
+    ("span", "reason"),
+    [
+        (None, Invalid.NO_SPAN), (" \n", Invalid.NO_SPAN), ("dog", Invalid.ABSENT), ("cat", Invalid.ABSENT),
+        ("5", Invalid.ABSENT), (", ", Invalid.PUNCTUATION), ("(.*)", Invalid.PUNCTUATION), ("c.t.log", Invalid.ABSENT),
+        ("catalog", Invalid.TOO_LARGE),
+    ],
+)  # fmt: skip
+def test_invalid_spans_get_their_reason(span, reason):
+    assert hide("catalog, catalog, catalog, 3.5", span) is reason
+
+
+def test_the_lead_in_is_the_five_words_before_the_first_mask():
+    assert (
+        hide("one two three four five six seven, eight seven" + PADDING, "seven").lead_in == "two three four five six"
+    )
+
+
+PIECES = st.sampled_from(["a", "A", "ab", "Ａ", "b", "1", "01", "1.0", "1,000", "1000", "-1", "é", "e\u0301", "[MASK]"])
+JOINED = st.lists(st.tuples(PIECES, st.sampled_from([" ", "\n", ", ", ". ", "  "])), min_size=1, max_size=10)
+
+
+@given(JOINED, st.data())
+def test_the_query_never_shows_the_target_and_loses_nothing_else(joined, data):
+    document = "".join(piece + gap for piece, gap in joined)
+    start = data.draw(st.integers(0, len(joined) - 1))
+    span = "".join(piece + gap for piece, gap in joined[start : start + data.draw(st.integers(1, 2))]).strip(" \n,.")
+    masked = hide(document, span, share=1.0)
+    assert isinstance(masked, Masked)
+    assert masked.target in document
+    assert exact_match(span, masked.target)
+
+    position, shown = 0, masked.query.split(masked.mask)
+    assert len(shown) > 1
+    assert document.startswith(shown[0]) and document.endswith(shown[-1])
+    for text in shown:
+        position = document.index(text, position) + len(text)
+        words = text.split()
+        for first in range(len(words)):
+            assert not any(exact_match(" ".join(words[first : first + n]), masked.target) for n in (1, 2))
+
+
+@given(st.text(min_size=1), st.integers(0, 30), st.integers(1, 10))
+def test_any_text_gives_a_task_or_a_reason(document, start, length):
+    masked = hide(document, document[start : start + length], share=1.0)
+    assume(isinstance(masked, Masked))
+    assert masked.target in document
+    assert masked.mask in masked.query
+
+
+@pytest.mark.parametrize("name", ["paragraphs.jsonl", "paragraphs_multilingual.jsonl"])
+def test_whole_words_of_real_paragraphs_can_be_hidden(shared_data, name):
+    rng = random.Random(0)
+    for line in (shared_data / "wikipedia" / name).read_text().splitlines()[:100]:
+        document = json.loads(line)["text"]
+        word = rng.choice([word for word in document.split() if any(map(str.isalpha, word))])
+        masked = hide(document, word, share=1.0)
+        assert masked.target == word
+        assert word not in masked.query.split()
