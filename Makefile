@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup quickstart test test-quick lint docs lock
+.PHONY: setup quickstart test test-quick test-gpu lint docs lock
 
 setup: $(READY)
 
@@ -18,6 +18,10 @@ test: lint
 test-quick: lint
 	$(BIN)/pytest -m "not slow"
 
+# Inside the container image: make test-gpu BIN=/usr/local/bin READY=
+test-gpu: $(READY)
+	$(BIN)/pytest -m parity tests/actor
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,3 +32,5 @@ docs: setup
 
 lock: setup
 	$(BIN)/uv pip compile pyproject.toml --extra dev --python-version 3.12 --no-header --no-annotate -q -o requirements.lock
+	echo nemo-run==0.11.1 leptonai==0.27.3 | tr ' ' '\n' | \
+		$(BIN)/uv pip compile - --python-version 3.12 --no-header --no-annotate -q -o megatron_alive/launch/launcher.lock

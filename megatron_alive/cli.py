@@ -1,65 +1,83 @@
-"""The `alive` command. Each subcommand imports what it needs, so that the light ones never load torch."""
+"""The `alive` command: its arguments, and how a failure becomes a message and an exit status."""
 
 import argparse
 import errno
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-from megatron_alive import __version__
+from megatron_alive import __version__, commands
 from megatron_alive.errors import RunError, UserError
 from megatron_alive.launch.stop import Interrupted
 
-Arguments = argparse.Namespace
+SETTINGS_HELP = "YAML files or names of shipped recipes, such as quickstart; then settings, such as run.steps=10"
 
 
-def _train(arguments: Arguments) -> None:
-    from megatron_alive.config.recipes import read_config
-    from megatron_alive.loop import train_at
-
-    train_at(None, *read_config(arguments.settings))
-
-
-def _setup(_: Arguments) -> None:
-    from megatron_alive.launch.site import visible_gpus
-    from megatron_alive.rollout import cpu_kernels
-
-    if not visible_gpus() and not cpu_kernels.has_own_kernels():
-        cpu_kernels.ensure_library()
+def _command(group: Any, run: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = group.add_parser(
+        run.__name__.replace("_", "-"), help=summary, description=summary
+    )
+    parser.set_defaults(run=run)
+    return parser
 
 
-def _corpus(arguments: Arguments) -> None:
-    from megatron_alive.config.recipes import read_config
-    from megatron_alive.corpus.jsonl import JsonLines
+def _add_conversions(group: Any) -> None:
+    to_megatron = _command(group, commands.to_megatron, "Write a Megatron checkpoint that loads at any layout.")
+    to_hf = _command(group, commands.to_hf, "Write a Hugging Face folder from a checkpoint, or a run's newest.")
+    to_hf.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as stored")
+    upcycle = _command(group, commands.upcycle, "Turn a dense model into an MoE with the same outputs.")
+    upcycle.add_argument("--experts", type=int, default=8, help="default: 8")
+    upcycle.add_argument("--active", type=int, default=2, help="experts for each token; default: 2")
+    upcycle.add_argument("--seed", type=int, default=0, help="of the routers' weights")
+    for parser, source in ((to_megatron, "HF"), (to_hf, "CHECKPOINT"), (upcycle, "HF")):
+        parser.add_argument("source", metavar=source)
+        parser.add_argument("out", metavar="OUT", type=Path)
+        parser.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT")
+    verify = _command(group, commands.verify, "Name the tensors in which two models differ; exit with 1 if any do.")
+    verify.add_argument("first", metavar="A")
+    verify.add_argument("second", metavar="B")
+    verify.add_argument("--tolerance", type=float, default=0.0, help="the largest difference that is none")
 
-    config, problems = read_config(arguments.settings)
-    if problems := [problem for problem in problems if not problem.startswith("model.path is not set")]:
-        raise UserError(*problems)
-    for _, text in JsonLines(arguments.file, config.data.column):
-        if text.strip():
-            sys.stdout.buffer.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
+
+def _add_job_commands(group: Any) -> None:
+    status = _command(group, commands.status, "Show a launched job's state and step.")
+    logs = _command(group, commands.logs, "Print a launched job's log.")
+    logs.add_argument("-f", "--follow", action="store_true", help="until the job ends")
+    cancel = _command(group, commands.cancel, "Stop a launched job.")
+    for parser in (status, logs, cancel):
+        parser.add_argument("job", nargs="?", metavar="JOB", help="its id or its run's folder; default: the newest")
+    nemo_run = _command(group, commands.nemo_run, "Run a NeMo-Run script in the launcher's environment.")
+    nemo_run.add_argument("script", metavar="SCRIPT")
+    nemo_run.add_argument("rest", nargs=argparse.REMAINDER, metavar="ARGUMENT")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="alive", description="ALIVE training on Megatron-Core and vLLM.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[[Arguments], int | None], summary: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(run=run)
-        return subparser
-
-    def add_settings(subparser: argparse.ArgumentParser) -> None:
-        summary = "YAML files or names of shipped recipes, such as quickstart; then settings, such as run.steps=10"
-        subparser.add_argument("settings", nargs="*", metavar="RECIPE | key=value", help=summary)
-
-    add_settings(command("train", _train, "Train on this machine. Run again, it resumes."))
-    corpus = command("corpus", _corpus, "Print a corpus's documents as training reads them, before chunking.")
+    train = _command(group, commands.train, "Train on this machine. Run again, it resumes.")
+    plan = _command(group, commands.plan, "Check a run and estimate what it needs, from the model's config.json.")
+    plan.add_argument("--gpu", help="check that it fits this GPU, such as h100")
+    plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    corpus = _command(group, commands.corpus, "Print a corpus's documents as training reads them, before chunking.")
     corpus.add_argument("file", metavar="FILE")
-    add_settings(corpus)
-    command("setup", _setup, "Build vLLM's CPU kernels now, if this machine needs them.")
+    convert = group.add_parser("convert", help="Convert, compare and upcycle models.")
+    _add_conversions(convert.add_subparsers(required=True, metavar="ACTION"))
+    serve = _command(group, commands.serve, "Run a vLLM server for rollout.urls.")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000")
+    prepare = _command(group, commands.prepare, "Fetch the model and check the corpus, so that a job can run offline.")
+    launch = _command(group, commands.launch, "Submit a run through NeMo-Run.")
+    launch.add_argument("--cluster", required=True, metavar="FILE", help="a cluster file, or `local`")
+    launch.add_argument("--dry-run", action="store_true", help="print the batch script and submit nothing")
+    launch.add_argument("--smoke", action="store_true", help="rehearse for two steps, and project the hours")
+    for subparser in (train, plan, corpus, serve, prepare, launch):
+        subparser.add_argument("settings", nargs="*", metavar="RECIPE | key=value", help=SETTINGS_HELP)
+    _add_job_commands(group)
+    _command(group, commands.setup, "Build vLLM's CPU kernels now, if this machine needs them.")
     return parser
 
 
@@ -71,8 +89,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.settings += rest
+    return exit_status(lambda: arguments.run(arguments))
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
     try:
-        return arguments.run(arguments) or 0
+        return work() or 0
     except UserError as error:
         print(*(f"error: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
         return 2

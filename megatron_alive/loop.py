@@ -11,13 +11,13 @@ from megatron_alive.actor.group import ActorGroup, Metrics
 from megatron_alive.checkpoint.atomic import whole_folder
 from megatron_alive.checkpoint.history import Checkpoints, Progress
 from megatron_alive.config.schema import Config
-from megatron_alive.errors import RunError, ServerError, UserError
+from megatron_alive.errors import RunError, ServerError, UserError, collecting
 from megatron_alive.experience import Live, Replay, Source
 from megatron_alive.launch.processes import running
 from megatron_alive.launch.site import Site, local_site, visible_gpus
 from megatron_alive.launch.stop import Interrupted, Stop
 from megatron_alive.plan.disk import disk_needs
-from megatron_alive.preflight import Inputs, collecting, preflight
+from megatron_alive.preflight import Inputs, preflight
 from megatron_alive.report.folder import RunFolder, read_metrics
 from megatron_alive.report.terminal import example, say, step_line, warn
 from megatron_alive.selfplay.metrics import selfplay_warnings
@@ -36,7 +36,7 @@ def train_at(site: Site | None, config: Config, known_problems: Sequence[str] = 
         site = site or local_site(config, visible_gpus())
     inputs = preflight(config, problems)
     assert site
-    config = config.model_copy(update={"run": config.run.model_copy(update={"steps": inputs.steps})})
+    config = config.changed("run", steps=inputs.steps)
     folder = RunFolder(config)
     checkpoints = Checkpoints(config, folder.path, inputs.folder)
     with folder.locked(), Stop(site.ends_at, disk_needs(config, inputs.model).one_checkpoint) as stop:
@@ -47,9 +47,7 @@ def train_at(site: Site | None, config: Config, known_problems: Sequence[str] = 
         if corpus := inputs.corpus:
             empty = f" ({corpus.empty_records} empty ones skipped)" * bool(corpus.empty_records)
             say(f"{len(corpus)} chunks from {corpus.records} documents{empty}. No teacher, so no warm-up.")
-        say(
-            f"Starting {config.parallel.processes} rank(s) and {len(site.servers)} server(s); logs in {folder.path / 'logs'}"
-        )
+        say(f"Starting {config.parallel.processes} rank(s) and {len(site.servers)} server(s); see {folder.path}/logs")
         with running(config, inputs, site, folder.path, stop.check) as (actors, servers):
             say(f"Training {config.model.path} with {actors.info[0].kernels}.")
             progress = checkpoints.resume(actors)
@@ -61,9 +59,8 @@ def train_at(site: Site | None, config: Config, known_problems: Sequence[str] = 
             with whole_folder(folder.path / "hf") as export:
                 actors.call("export", export)
                 (export / EXPORTED_STEP).write_text(str(config.run.steps))
-    say(
-        f"Results are in {folder.path}: metrics.jsonl, {'' if config.run.replay else 'episodes/, '}and the model in hf/."
-    )
+    episodes = "" if config.run.replay else " episodes/,"
+    say(f"Results are in {folder.path}: metrics.jsonl,{episodes} and the model in hf/.")
     return folder.path
 
 
@@ -129,11 +126,9 @@ def _check_gap(config: Config, step: int, metrics: Metrics) -> None:
     gap, bound = metrics["logprob_gap"], config.rollout.max_logprob_gap
     if gap is None or gap <= bound or config.run.replay:
         return
-    causes = (
-        "the servers do not have the trainer's weights, or serve another model or dtype (check rollout.urls and arguments)"
-        if gap > 0.25
-        else "rounding in bfloat16, which in an MoE also changes the experts (raise the bound, and set objective.importance_weights)"
-    )
+    causes = "rounding in bfloat16 (raise the bound, and set objective.importance_weights)"
+    if gap > 0.25:
+        causes = "the servers have other weights, or serve another model (check rollout.urls and rollout.arguments)"
     raise RunError(
         f"Step {step}: vLLM's and Megatron's log-probabilities differ by {gap:.3g} nats a token, past "
         f"rollout.max_logprob_gap ({bound:g}). The step was not saved. The likely cause: {causes}."

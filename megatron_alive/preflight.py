@@ -1,22 +1,22 @@
 """Checks everything that can be checked before a process starts, and opens a run's inputs."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_alive.checkpoint.architecture import Architecture, read_architecture
 from megatron_alive.checkpoint.hf_index import index_hf
 from megatron_alive.checkpoint.locate import ASSETS, locate_model
 from megatron_alive.checkpoint.manifest import is_megatron, read_manifest
-from megatron_alive.config.layout import layout_problems, server_layout_problems
+from megatron_alive.config.layout import model_problems
 from megatron_alive.config.rules import prompt_problems
 from megatron_alive.config.schema import Config
 from megatron_alive.corpus.jsonl import JsonLines
 from megatron_alive.corpus.stream import Corpus
-from megatron_alive.errors import UserError
+from megatron_alive.errors import UserError, collecting
 from megatron_alive.report.samples import recorded_steps
+from megatron_alive.selfplay.lengths import context_problems
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.tokenizer import Tokenizer
 
@@ -33,38 +33,24 @@ class Inputs:
     corpus: Corpus | None = None
 
 
-@contextmanager
-def collecting(problems: list[str]) -> Iterator[None]:
-    """Notes a mistake and goes on, so that the user hears of all of them at once."""
-    try:
-        yield
-    except UserError as error:
-        problems += error.problems
-
-
-def model_problems(config: Config, model: Architecture) -> Iterator[str]:
-    """The rules that need only the model's config.json."""
-    yield from layout_problems(config.parallel, model)
-    if not config.run.replay:
-        yield from server_layout_problems(config.rollout.tensor, model)
-
-
 def open_prompts(config: Config, folder: Path, model: Architecture) -> tuple[Prompts, int]:
     """Also the context to serve: room for text that takes more tokens when read than when it was sampled."""
     prompts = Prompts(config.prompts, Tokenizer(folder))
-    problems = list(prompts.context_problems(config.data.max_tokens, model.context))
+    longest = prompts.longest(config.data.max_tokens)
+    problems = list(context_problems(config.prompts, config.data.max_tokens, longest, model.context))
     if prompts.tokenizer.size > model.vocabulary:
         problems.append(
             f"{folder}: the tokenizer has {prompts.tokenizer.size} ids, but the model only {model.vocabulary}."
         )
     if problems:
         raise UserError(*problems)
-    return prompts, min(model.context, 2 * max(prompts.longest(config.data.max_tokens).values()))
+    return prompts, min(model.context, 2 * max(longest.values()))
 
 
-def preflight(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
+def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
+    """Without the weights, and without reading the corpus beyond its start."""
     problems = list(known_problems)
-    steps, context, model, prompts, file = config.run.steps, 0, None, None, None
+    steps, context, model, prompts = config.run.steps, 0, None, None
     if config.model.path:
         with collecting(problems):
             folder = locate_model(config.model.path, ASSETS)
@@ -74,36 +60,32 @@ def preflight(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
         if config.run.replay:
             steps = recorded_steps(config.run)
         else:
-            file = JsonLines(config.data.path, config.data.column)
-            next(iter(file), None)
+            next(iter(JsonLines(config.data.path, config.data.column)), None)
     if model and not config.run.replay and not any(prompt_problems(config.prompts)):
         with collecting(problems):
             prompts, context = open_prompts(config, folder, model)
     if problems:
         raise UserError(*problems)
-
-    # The slow checks, which read or download a great deal, come only now.
     assert model
-    corpus = (
-        Corpus(file, config.data.max_tokens, prompts.tokenizer.token_starts, config.run.seed)
-        if file and prompts
-        else None
-    )
+    return Inputs(folder, model, steps, {}, context, prompts)
+
+
+def preflight(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
+    inputs, data, corpus = quick_checks(config, known_problems), config.data, None
+    if inputs.prompts:
+        file = JsonLines(data.path, data.column)
+        corpus = Corpus(file, data.max_tokens, inputs.prompts.tokenizer.token_starts, config.run.seed)
     folder = locate_model(config.model.path)
+    files = [*whole_weights(folder, inputs.model), *folder.glob("tokenizer.json")]
+    fingerprints = {"model": _fingerprint(inputs.model, files)} | ({"corpus": corpus.fingerprint} if corpus else {})
+    return replace(inputs, folder=folder, fingerprints=fingerprints, corpus=corpus)
+
+
+def whole_weights(folder: Path, model: Architecture) -> list[Path]:
+    """The files of a model's weights. Raises if any is missing or cut short."""
     if is_megatron(folder):
-        files = [folder / name for name in read_manifest(folder)["files"]]
-    else:
-        files = sorted({stored.file for stored in index_hf(folder, model).values()})
-    fingerprints = {"model": _fingerprint(model, [*files, *folder.glob("tokenizer.json")])}
-    return Inputs(
-        folder,
-        model,
-        steps,
-        fingerprints | ({"corpus": corpus.fingerprint} if corpus else {}),
-        context,
-        prompts,
-        corpus,
-    )
+        return [folder / name for name in read_manifest(folder)["files"]]
+    return sorted({stored.file for stored in index_hf(folder, model).values()})
 
 
 def _fingerprint(model: Architecture, files: Sequence[Path]) -> str:

@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,26 @@ def alive(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def replay(alive, monkeypatch, tmp_path, tiny):
+    """`alive train` on six recorded steps, into `run` in the test's folder, with forked ranks."""
+    from tests.support import ranks, reference
+
+    @contextmanager
+    def running(config, *_):
+        with ranks.ranks(config) as actors:
+            yield actors, None
+
+    monkeypatch.setattr("megatron_alive.loop.running", running)
+    monkeypatch.chdir(tmp_path)
+    reference.write_steps(tmp_path / "recorded", [reference.make_samples(seed, documents=2) for seed in range(6)])
+    settings = ["run.replay=recorded", "run.dir=run", "model.dtype=float32", "optimizer.lr=1e-3", "checkpoint.every=2"]
+
+    def train(*more, status=0):
+        found, output, errors = alive("train", f"model.path={tiny('qwen3_moe')}", *settings, *more)
+        assert found == status, errors
+        return output + errors
+
+    return train

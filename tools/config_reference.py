@@ -42,7 +42,8 @@ def is_long(value: object) -> bool:
 
 
 def meaning(field: FieldInfo) -> str:
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    kinds = [field.annotation, *get_args(field.annotation)]
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     listed = f"One of {', '.join(f'`{choice}`' for choice in choices)}. " if choices else ""
     assert field.description
     return listed + field.description

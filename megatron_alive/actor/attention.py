@@ -70,10 +70,10 @@ def attend_by_branch(query: Tensor, key: Tensor, value: Tensor, tree: Tree) -> T
     index, queries, keys = tree.branches
     repeats = query.shape[1] // key.shape[1]
     key, value = (tensor.repeat_interleave(repeats, dim=1).index_select(0, index) for tensor in (key, value))
-    outputs = [
-        scaled_dot_product_attention(*map(_heads_first, (q, k, v)), attn_mask=causal_lower_right(len(q), len(k)))
-        for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-    ]
+    outputs = []
+    for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+        mask = causal_lower_right(len(q), len(k))
+        outputs.append(scaled_dot_product_attention(_heads_first(q), _heads_first(k), _heads_first(v), mask))
     return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
 

@@ -97,3 +97,5 @@ def adapt_megatron() -> None:
         return result.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(result, str) else result
 
     torch.Tensor.type = type_name  # type: ignore[method-assign, assignment]
+    # Tied embeddings are moved this way before two stages exchange them.
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]

@@ -34,7 +34,7 @@ class ActorGroup:
     def __init__(self, config: Config, model: Architecture, host: str) -> None:
         self._config, self._model = config, model
         self._listener = Listener((host, 0), backlog=max(128, config.parallel.processes))
-        self.address: tuple[str, int] = self._listener.address  # type: ignore[assignment]
+        self.address: tuple[str, int] = self._listener.address
         self._ranks: list[Connection] = []
         self.info: list[RankInfo] = []
         self._skipped_in_a_row = 0

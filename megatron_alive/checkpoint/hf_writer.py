@@ -19,14 +19,15 @@ SHARD_BYTES = 2**30
 def write_hf(folder: Path, tensors: Iterator[tuple[str, Tensor]], assets: Path, dtype: str | None) -> None:
     """With the config, tokenizer and chat template that lie in `assets`. A `dtype` of None keeps each tensor's."""
     copy_assets(assets, folder, dtype)
-    on_host = ((name, tensor.to("cpu", dtype and getattr(torch, dtype))) for name, tensor in tensors)
-    shards, size = [], 0
+    on_host = ((name, tensor.to("cpu", getattr(torch, dtype) if dtype else None)) for name, tensor in tensors)
+    shards: list[list[str]] = []
+    size = 0
     for bucket in buckets(on_host, SHARD_BYTES):
         save_file(bucket, folder / f"{len(shards)}.safetensors", metadata={"format": "pt"})
         shards.append(list(bucket))
         size += sum(tensor.nbytes for tensor in bucket.values())
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"{number}.safetensors").rename(folder / file)

@@ -10,9 +10,15 @@ from megatron_alive.actor.group import ActorGroup
 from megatron_alive.checkpoint.architecture import Architecture
 from megatron_alive.checkpoint.assets import copy_assets
 from megatron_alive.checkpoint.atomic import remove_folder, whole_folder
-from megatron_alive.checkpoint.manifest import DamagedCheckpoint, read_manifest, write_manifest
+from megatron_alive.checkpoint.manifest import (
+    DamagedCheckpoint,
+    read_manifest,
+    saved_steps,
+    verify_checksums,
+    write_manifest,
+)
 from megatron_alive.config.schema import Config
-from megatron_alive.errors import UserError
+from megatron_alive.errors import RunError, UserError
 from megatron_alive.plan.disk import disk_needs
 from megatron_alive.report.samples import step_name
 from megatron_alive.report.terminal import warn
@@ -24,12 +30,6 @@ class Progress:
 
     step: int = 0
     documents: int = 0
-
-
-def saved_steps(folder: Path) -> dict[int, Path]:
-    """Oldest first."""
-    paths = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return dict(sorted((int(path.name.removeprefix("step_")), path) for path in paths))
 
 
 class Checkpoints:
@@ -73,10 +73,7 @@ class Checkpoints:
 
     def _load(self, actors: ActorGroup, path: Path) -> Progress:
         manifest = read_manifest(path)
-        if wrong := [
-            name for name, value in _checksums(actors, path).items() if manifest["checksums"].get(name) != value
-        ]:
-            raise DamagedCheckpoint(f"{path / wrong[0]} is damaged: its checksum has changed since it was saved.")
+        verify_checksums(path, _checksums(actors, path))
         updates = manifest["updates"]
         if updates is None or (manifest["frozen_router"] and not self._config.actor.freeze_router):
             lacking = (
@@ -112,7 +109,16 @@ class Checkpoints:
         for leftover in parent.glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with whole_folder(parent / step_name(progress.step)) as folder:
-            updates = actors.call("save", folder, with_optimizer)[0]
+            try:
+                updates = actors.call("save", folder, with_optimizer)[0]
+            except RunError as error:
+                # torch reports a full disk as an "unexpected pos", or not at all.
+                if shutil.disk_usage(folder).free < 2**20 or re.search("No space left|quota exceeded", str(error)):
+                    raise RunError(
+                        f"Step {progress.step} was not saved: the disk is full. Earlier checkpoints are intact. "
+                        f"Free some space for {parent}, and run the same command."
+                    ) from None
+                raise
             copy_assets(self._model_folder, folder, self._config.model.dtype)
             write_manifest(
                 folder,

@@ -1,6 +1,7 @@
 """The file that makes a folder one of our Megatron checkpoints: its format, its files' sizes, and a run's state."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -54,3 +55,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if (found := (folder / name).stat().st_size) != size:
             raise DamagedCheckpoint(f"{folder / name} is truncated or damaged: it has {found} bytes of {size}.")
     return manifest
+
+
+def verify_checksums(folder: Path, found: dict[str, int]) -> None:
+    saved = read_manifest(folder)["checksums"]
+    for name, value in found.items():
+        if saved.get(name) != value:
+            raise DamagedCheckpoint(f"{folder / name} is damaged: its checksum has changed since it was saved.")
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """Oldest first."""
+    paths = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return dict(sorted((int(path.name.removeprefix("step_")), path) for path in paths))

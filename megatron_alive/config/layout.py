@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from megatron_alive.checkpoint.architecture import Architecture
-from megatron_alive.config.schema import ParallelConfig
+from megatron_alive.config.schema import Config, ParallelConfig
 
 
 def stage_layers(layers: int, stages: int) -> list[int]:
@@ -39,9 +39,14 @@ def nearest_layouts(parallel: ParallelConfig, model: Architecture) -> list[Paral
     return sorted((layout for layout in candidates if not any(_broken_rules(layout, model))), key=distance)[:3]
 
 
-def server_layout_problems(tensor: int, model: Architecture) -> Iterator[str]:
-    for problem in _tensor_rules(tensor, model):
+def model_problems(config: Config, model: Architecture) -> Iterator[str]:
+    """The rules that need only the model's config.json."""
+    yield from layout_problems(config.parallel, model)
+    tensor = config.rollout.tensor
+    for problem in () if config.run.replay else _tensor_rules(tensor, model):
         yield f"rollout.tensor is {tensor}, which {problem}."
+    if model.experts and model.mlp_size % tensor and not config.run.replay:
+        yield f"rollout.tensor is {tensor}, which does not divide the experts' width of {model.mlp_size}."
 
 
 def _broken_rules(parallel: ParallelConfig, model: Architecture) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Reads YAML recipes and `key=value` overrides into a Config, and words what is wrong with them."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,13 @@ SETTINGS = dict(settings())
 SECTIONS = {key.rsplit(".", depth)[0] for key in SETTINGS for depth in (1, 2)}
 
 
+def conf_folder() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
 def shipped_recipes() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    folder = package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(conf_folder().glob("*.yaml"))}
 
 
 def load_config(*arguments: str) -> Config:
@@ -55,18 +58,26 @@ def read_config(arguments: Sequence[str]) -> tuple[Config, list[str]]:
         values |= _read_override(override)
 
     problems = [_unknown_key(key, values.pop(key)) for key in list(values) if key not in SETTINGS]
-    rejected: set[str] = set()
+    rejected: dict[str, str] = {}
     try:
         config = Config.model_validate(_nest(values))
     except ValidationError as errors:
-        for error in errors.errors():
-            key = ".".join(part for part in error["loc"] if isinstance(part, str))
-            reason = error["msg"].replace("Input should", "it should").replace("a valid tuple", "a list, like [a, b]")
-            problems.append(f"{key} is {error['input']!r}, but {reason[0].lower()}{reason[1:]}.")
-            rejected.add(key)
+        rejected = validation_problems(errors, hide=("rollout.urls",))
+        problems += rejected.values()
         config = Config.model_validate(_nest({key: value for key, value in values.items() if key not in rejected}))
     problems += [rule for rule in broken_rules(config) if not any(key in rule for key in rejected)]
     return config, problems
+
+
+def validation_problems(errors: ValidationError, hide: tuple[str, ...]) -> dict[str, str]:
+    """By key. The values of keys that start with one of `hide` are not repeated, as they may be secret."""
+    problems = {}
+    for error in errors.errors():
+        key = ".".join(part for part in error["loc"] if isinstance(part, str))
+        reason = error["msg"].replace("Input should", "it should").replace("a valid tuple", "a list, like [a, b]")
+        found = "wrong" if key.startswith(hide) else repr(error["input"])
+        problems[key] = f"{key} is {found}: {reason[0].lower()}{reason[1:]}."
+    return problems
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -112,9 +123,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_recipe(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
-    if path in heirs:
-        raise UserError(f"Recipes inherit in a circle: {' -> '.join(map(str, (*heirs, path)))}.")
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             tree = yaml.load(file, _Loader)
@@ -122,7 +131,14 @@ def _read_recipe(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} cannot be read as YAML: {error}") from None
     tree = {} if tree is None else tree
     if not isinstance(tree, dict):
-        raise UserError(f"{path} should hold sections such as `model:`, but holds a {type(tree).__name__}.")
+        raise UserError(f"{path} should hold `key: value` lines, but holds a {type(tree).__name__}.")
+    return tree
+
+
+def _read_recipe(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
+    if path in heirs:
+        raise UserError(f"Recipes inherit in a circle: {' -> '.join(map(str, (*heirs, path)))}.")
+    tree = read_yaml(path)
     parents = tree.pop("inherits", None) or []
     values: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
@@ -148,11 +164,13 @@ def _unknown_key(key: str, value: object) -> str:
     if key in SECTIONS:
         names = ", ".join(setting for setting in SETTINGS if setting.startswith(f"{key}."))
         return f"{key} is a section, and cannot be {value!r}. Its settings are: {names}."
+    spelled_out = key.replace("learning_rate", "lr")
+    return f"{key} is not a setting. Did you mean {nearest_key(spelled_out, [*SETTINGS, 'inherits'])}?"
 
+
+def nearest_key(key: str, known: Iterable[str]) -> str:
     def likeness(setting: str) -> float:
         last_parts = setting.rsplit(".")[-1], key.rsplit(".")[-1]
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in ((setting, key), last_parts))
 
-    spelled_out = key.replace("learning_rate", "lr")
-    nearest = spelled_out if spelled_out in SETTINGS else max([*SETTINGS, "inherits"], key=likeness)
-    return f"{key} is not a setting. Did you mean {nearest}?"
+    return max(known, key=likeness)

@@ -1,7 +1,7 @@
 """Every setting, with its type, default and meaning. docs/configuration.md is generated from this file."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -16,6 +16,11 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 PAPER_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
+# Each card's nominal size, counted in units of 10^9 bytes, which is a little less than it has.
+Gpu = Literal["rtx4090", "a10", "l4", "a100-40gb", "l40s", "a100", "h100", "h20", "h200", "b200"]
+GPU_BYTES = {
+    name: size * 10**9 for name, size in zip(get_args(Gpu), (24, 24, 24, 40, 48, 80, 80, 96, 141, 180), strict=True)
+}
 
 
 class Section(BaseModel):
@@ -117,6 +122,10 @@ class PromptsConfig(Section):
     solver: SolverConfig = SolverConfig()
     reviewer: ReviewerConfig = ReviewerConfig()
     fcp: FeedbackConfig = FeedbackConfig()
+
+    def responder(self, role: str) -> RoleConfig:
+        """The FCP prompt is followed by a solution, so it has the solver's limits."""
+        return getattr(self, "solver" if role == "fcp" else role)
 
 
 class ObjectiveConfig(Section):
@@ -272,6 +281,17 @@ class RunConfig(Section):
     """Resumes although the model, the corpus or a setting that affects learning has changed."""
 
 
+class PlanConfig(Section):
+    gpu: Gpu | None = None
+    """The GPU that `alive plan` checks the run against."""
+    response_share: Share = 0.5
+    """The share of its limit that an output is assumed to take."""
+    sampled_tokens_per_second: Positive | None = None
+    """Of all servers together: a run's `tokens/generated` over its `seconds/selfplay`."""
+    trained_tokens_per_second: Positive | None = None
+    """Of the whole trainer: a run's `tokens/trained` over its `seconds/update`."""
+
+
 class Config(Section):
     """All the settings of a run."""
 
@@ -286,3 +306,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+    plan: PlanConfig = PlanConfig()
+
+    def changed(self, section: str, **values: object) -> "Config":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

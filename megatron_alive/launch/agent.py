@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -44,27 +45,29 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
 
 
+@contextlib.contextmanager
+def tethered_agent(path: Path, host: str, environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts an agent on this machine. Its input is a pipe that closes when this process ends, even by kill -9."""
+    command = [sys.executable, "-m", __name__, str(path), host]
+    environment = environment | {"PYTHONSAFEPATH": "1"}  # or a user's random.py would replace Python's
+    with subprocess.Popen(
+        command, env=os.environ | environment, stdin=subprocess.PIPE, start_new_session=True
+    ) as agent:
+        yield agent
+
+
 class Agent:
     """The driver's handle on an agent."""
 
     def __init__(self, meeting: Path, name: str, order: Order, log: Path) -> None:
         self._path, self.log = meeting / name, log
         self._order = replace(order, log=str(log))
-        self._process: subprocess.Popen[bytes] | None = None
+        self.process: subprocess.Popen[bytes] | None = None  # if it runs here
         self.restart()
-
-    def spawn(self) -> None:
-        """Starts the agent here. Its input is a pipe that closes when this process ends, even by kill -9."""
-        command = [sys.executable, "-m", __name__, str(self._path), "127.0.0.1"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
     def restart(self) -> None:
         self._order = replace(self._order, attempt=self._order.attempt + 1)
         write_whole(self._path.with_suffix(".order"), json.dumps(asdict(self._order)).encode())
-
-    def stop(self) -> None:
-        if self._process:
-            self._process.communicate()
 
     def _status(self) -> dict[str, Any]:
         status = _read(self._path.with_suffix(".status"))
@@ -76,7 +79,7 @@ class Agent:
 
     def check(self, error: type[RunError] = RunError) -> None:
         """Raises if the ordered program has ended."""
-        code = self._status().get("exit", self._process.poll() if self._process else None)
+        code = self._status().get("exit", self.process.poll() if self.process else None)
         if code is not None:
             lines = self.log.read_text(errors="replace").splitlines()[-400:] if self.log.exists() else []
             errors = [line for line in lines if "Error: " in line or "error: " in line or "Exception: " in line]
@@ -84,8 +87,8 @@ class Agent:
             raise error(f"The {self._path.name} ended with status {code}{cause}\nIts log is {self.log}")
 
 
-def serve_orders(path: Path, host: str, tethered: bool) -> None:
-    """Until the driver's pipe closes, or, without one, until the driver removes the order."""
+def serve_orders(path: Path, host: str) -> None:
+    """Until the pipe closes, or the driver removes the order."""
     # Orphans of what we start become our children, so that none escapes.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     # Slurm signals every process, but the ranks must live to save. Children inherit this.
@@ -94,7 +97,7 @@ def serve_orders(path: Path, host: str, tethered: bool) -> None:
     status: dict[str, Any] = {}
     child = None
     try:
-        while not select.select([sys.stdin] if tethered else [], [], [], POLL_SECONDS)[0]:
+        while not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
             before, order = status, _read(path.with_suffix(".order"))
             if status and not path.with_suffix(".order").exists():
                 return
@@ -107,7 +110,8 @@ def serve_orders(path: Path, host: str, tethered: bool) -> None:
                 _end_descendants()
                 status = status | {"exit": code}
             if status != before:
-                write_whole(path.with_suffix(".status"), json.dumps(status).encode())
+                with contextlib.suppress(FileNotFoundError):  # The driver has left, and removed the folder.
+                    write_whole(path.with_suffix(".status"), json.dumps(status).encode())
     finally:
         _end_descendants()
 
@@ -138,4 +142,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    serve_orders(Path(sys.argv[1]), sys.argv[2], tethered=True)
+    serve_orders(Path(sys.argv[1]), sys.argv[2])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_alive.actor.group import ActorGroup
 from megatron_alive.config.schema import Config
-from megatron_alive.launch.agent import Agent, Order
+from megatron_alive.launch.agent import Agent, Order, tethered_agent
 from megatron_alive.launch.site import Site
 from megatron_alive.preflight import Inputs
 from megatron_alive.rollout.command import server_order
@@ -43,8 +43,7 @@ def running(
                 own = replace(order, environment=order.environment | environment)
                 agents.append(Agent(meeting, f"{kind}-{index}", own, run / "logs" / f"{kind}-{index}.log"))
                 if not site.job:
-                    agents[-1].spawn()
-                    stack.callback(agents[-1].stop)
+                    agents[-1].process = stack.enter_context(tethered_agent(meeting / f"{kind}-{index}", site.host, {}))
             return agents
 
         transport, servers = site.transport(config), []

@@ -17,6 +17,11 @@ class DiskNeeds:
     checkpoints: int
     snapshots: int
     export: int
+    records: int  # an estimate, from outputs of `plan.response_share` of their limits
+
+    @property
+    def total(self) -> int:
+        return self.checkpoints + self.snapshots + self.export + self.records
 
 
 def disk_needs(config: Config, model: Architecture) -> DiskNeeds:
@@ -27,4 +32,13 @@ def disk_needs(config: Config, model: Architecture) -> DiskNeeds:
     saves = steps if settings.minutes else -(-steps // settings.every) if settings.every else 0
     snapshots = steps // settings.snapshot_every if settings.snapshot_every else 0
     # The oldest is pruned only when the next is safe, so one more than `keep` exists for a while.
-    return DiskNeeds(whole, min(saves, settings.keep + 1) * whole, snapshots * bare, bare)
+    return DiskNeeds(whole, min(saves, settings.keep + 1) * whole, snapshots * bare, bare, steps * _records(config))
+
+
+def _records(config: Config) -> int:
+    """A step's, at 4 bytes for a token as text, 6 as an id and 12 for a log-probability."""
+    selfplay, run, share = config.selfplay, config.run, config.plan.response_share
+    solution, review = (share * role.max_tokens for role in (config.prompts.solver, config.prompts.reviewer))
+    episodes = min(run.episodes_kept, selfplay.documents_per_step) * 4 * (solution + review)
+    samples = selfplay.documents_per_step * (6 * (2 * config.data.max_tokens + 2 * solution + review) + 12 * solution)
+    return int(selfplay.tasks_per_document * selfplay.solutions_per_task * (episodes + samples * run.record_samples))

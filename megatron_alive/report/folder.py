@@ -28,7 +28,7 @@ PACKAGES = ("megatron-alive", "megatron-core", "vllm", "torch", "transformers", 
 FREE_SETTINGS = (
     "model.path", "data.path", "parallel.", "rollout.", "checkpoint.", "actor.row_tokens", "actor.recompute",
     "actor.kernels", "optimizer.offload", "optimizer.max_skipped_updates", "run.dir", "run.steps",
-    "run.episodes_kept", "run.record_samples", "run.accept_changes",
+    "run.episodes_kept", "run.record_samples", "run.accept_changes", "plan.",
 )  # fmt: skip
 
 
@@ -112,7 +112,7 @@ class RunFolder:
                     (earlier / name).write_bytes((self.path / name).read_bytes())
                 elif (self.path / name).exists():
                     (self.path / name).rename(earlier / name)
-        provenance = {"packages": _versions(), "commit": _commit(), "fingerprints": fingerprints}
+        provenance = {"packages": _versions(), "commit": commit(), "fingerprints": fingerprints}
         content = {"format_version": RUN_FORMAT, "written_by": provenance, **self._resolved()}
         write_whole(self.path / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
         write_whole(self.path / "metrics.jsonl", encode_lines(line for line in metrics if line["step"] <= after_step))
@@ -148,12 +148,12 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _commit() -> str | None:
+def commit() -> str | None:
     """Of the checkout that is running, or the one that pip installed from."""
-    root = Path(__file__).parents[2]
+    root = Path(__file__).resolve().parents[2]
     with suppress(OSError, subprocess.CalledProcessError, PackageNotFoundError):
         if (root / ".git").exists():
-            describe = ["git", "-C", root, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            describe = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             return subprocess.run(describe, capture_output=True, text=True, check=True).stdout.strip()
         origin = json.loads(distribution("megatron-alive").read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")

@@ -40,10 +40,13 @@ def has_own_kernels() -> bool:
     return "cpu" in version("vllm")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-alive"
+
+
 def library_path() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-alive"
     recipe = hashlib.sha256(repr((SOURCES, FLAGS)).encode()).hexdigest()[:8]
-    return cache / f"vllm-{version('vllm')}-torch-{version('torch')}-{recipe}" / "kernels.so"
+    return cache_folder() / f"vllm-{version('vllm')}-torch-{version('torch')}-{recipe}" / "kernels.so"
 
 
 def ensure_library() -> Path:

@@ -62,7 +62,7 @@ class Publisher:
                 self._join(calls, destination)
             calls.post("/pause?mode=wait&clear_cache=true", {})  # Cached prefixes are the old weights'.
             calls.post("/start_weight_update", {})
-            sent = {}
+            sent: dict[str, Shape] = {}
             for bucket in buckets(tensors, destination.bucket_bytes):
                 sent |= {name: tuple(tensor.shape) for name, tensor in bucket.items()}
                 if destination.transport == "files":

@@ -51,7 +51,7 @@ class Servers:
 
     def _revive(self) -> None:
         for url in self.urls:
-            if url not in self.lost and not _is_healthy(url):
+            if url not in self.lost and not self._healthy([url]):
                 self.lost[url] = "it does not answer"
         for url, reason in self.lost.items():
             warn(f"Lost the server at {url}: {reason}.{' Restarting it.' if self._agents else ''}")
@@ -64,22 +64,25 @@ class Servers:
         # At the start every given server is awaited, so that a mistyped address is noticed.
         needed = len(self._agents) or (1 if self.urls else len(given))
         deadline = time.monotonic() + (START_SECONDS if self._agents else self._config.timeout_seconds)
-        while len(healthy := [u for u in given or [a.url for a in self._agents] if u and _is_healthy(u)]) < needed:
+        while len(healthy := self._healthy(given or [agent.url for agent in self._agents])) < needed:
             self._check()
             for agent in self._agents:
                 agent.check(ServerError)
             if time.monotonic() > deadline:
-                silent = [url for url in given if url not in healthy] or [agent.log for agent in self._agents]
-                raise ServerError(f"Servers did not come up in time: {', '.join(map(str, silent))}.")
+                silent = [url for url in given if url not in healthy] or [str(agent.log) for agent in self._agents]
+                raise ServerError(f"Servers did not come up in time: {', '.join(silent)}.")
             time.sleep(0.25)
         self.urls, self.lost = tuple(healthy), {}
 
+    def _healthy(self, urls: Sequence[str | None]) -> list[str]:
+        return [url for url in urls if url and _is_healthy(url, min(30, self._config.timeout_seconds))]
 
-def _is_healthy(url: str) -> bool:
+
+def _is_healthy(url: str, timeout: float) -> bool:
     try:
         # Without certificates to load, this takes a millisecond instead of twenty.
         response = httpx.get(
-            f"{url}/health", headers=authorization(), timeout=30, trust_env=False, verify=url.startswith("https")
+            f"{url}/health", headers=authorization(), timeout=timeout, trust_env=False, verify=url.startswith("https")
         )
     except httpx.HTTPError:
         return False

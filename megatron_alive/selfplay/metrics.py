@@ -31,6 +31,8 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "entropy": -sum(float(output.logprobs.sum()) for output in policy) / sum(len(output.ids) for output in policy),
         "rate/invalid": _mean(isinstance(task.masked, Invalid) for task in tasks),
         **{f"rate/invalid/{reason}": _mean(task.masked is reason for task in tasks) for reason in Invalid},
+        # Solved sometimes but not always: only these reward the constructor.
+        "rate/usable": _mean(task.reward > 0 for task in tasks),
         "rate/duplicate": _mean(query in group[:i] for group in queries for i, query in enumerate(group)),
         "rate/cut_off": _mean(output.cut_off for output in everything),
         **{f"rate/cut_off/{role}": _mean(output.cut_off for output in group) for role, group in outputs.items()},

@@ -84,14 +84,18 @@ class SelfPlay:
     def _prompt(self, role: str, fields: dict[str, str]) -> Ids | None:
         """None if it leaves no room for the response: text can take more tokens than were sampled to write it."""
         ids = self._prompts.build(role, **fields)
-        return np.array(ids, np.int32) if len(ids) + self._prompts.settings(role).max_tokens <= self._context else None
+        return (
+            np.array(ids, np.int32)
+            if len(ids) + self._prompts.config.responder(role).max_tokens <= self._context
+            else None
+        )
 
     def _read(self, role: str, output: Output) -> str | None:
         text = spoken(output.text, self._prompts.starts_in_thought(role))
-        return read_last(self._prompts.settings(role).pattern, text)
+        return read_last(self._prompts.config.responder(role).pattern, text)
 
     async def _sample(self, role: str, prompt: Ids, place: Place) -> Output:
-        settings, tokenizer = self._prompts.settings(role), self._prompts.tokenizer
+        settings, tokenizer = self._prompts.config.responder(role), self._prompts.tokenizer
         completion = await self._generate(
             Request(
                 prompt_ids=prompt,

@@ -46,7 +46,7 @@ def test_ranks_get_equally_many_rows_that_are_padded_and_within_the_cap(sequence
     assert len({len(share) for share in shares}) == 1
     for row in (row for share in shares for row in share):
         assert len(row.tokens) > 0 == len(row.tokens) % multiple
-        longest = max([len(sum(sequences[int(number)], [])) for number in row.weights], default=1)
+        longest = max([sum(map(len, sequences[int(number)])) for number in row.weights], default=1)
         assert len(row.tokens) <= max(cap, longest + multiple - 1)
 
 

@@ -42,7 +42,7 @@ def test_text_stays_text(text):
         ("selfplay.task_per_document=2", "Did you mean selfplay.tasks_per_document?"),
         ("lr=1", "Did you mean optimizer.lr?"),
         ("optimizer.learning_rate=1", "Did you mean optimizer.lr?"),
-        ("optimizer.lr=-1", "optimizer.lr is -1, but it should be greater than or equal to 0"),
+        ("optimizer.lr=-1", "optimizer.lr is -1: it should be greater than or equal to 0"),
         ("optimizer.lr=.nan", "finite"),
         ("objective.algorithm=ppo", "'grpo' or 'gspo'"),
         ("selfplay.solutions_per_task=1", "Use at least 2"),

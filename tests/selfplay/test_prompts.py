@@ -76,4 +76,4 @@ def test_the_longest_prompt_is_a_bound_that_is_nearly_reached(tokenizer):
     fields = {"document": "d" * 900, "query": "q" * 900, "target": "t" * 900, "solution": "s" * 2048,
               "critique": "c" * 1024, "mask": "[MASK]"}  # fmt: skip
     for role, longest in prompts.longest(900).items():
-        assert 0 <= longest - len(prompts.build(role, **fields)) - prompts.settings(role).max_tokens < 50
+        assert 0 <= longest - len(prompts.build(role, **fields)) - prompts.config.responder(role).max_tokens < 50

@@ -1,0 +1,19 @@
+# One 24 GB GPU: a smaller model, shorter texts and fewer documents a step.
+inherits: 1x80gb
+model:
+  path: Qwen/Qwen3-0.6B
+data:
+  max_tokens: 512
+selfplay:
+  documents_per_step: 2
+prompts:
+  constructor: {max_tokens: 512}
+  solver: {max_tokens: 1024}
+  reviewer: {max_tokens: 512}
+actor:
+  row_tokens: 3072
+rollout: {memory_share: 0.28}
+run:
+  dir: runs/1x24gb
+plan:
+  gpu: rtx4090

@@ -1,0 +1,6 @@
+# Qwen3-8B on one machine of eight 80 GB GPUs: four train and four generate.
+inherits: qwen3-8b
+parallel: {data: 2}
+rollout: {servers: 4, tensor: 1}
+run:
+  dir: runs/8x80gb

@@ -1,0 +1,2 @@
+# NeMo-Run's local executor: this machine, in the foreground.
+executor: local

@@ -1,0 +1,15 @@
+# What every GPU recipe adds to the paper's values. The paper states no length limits, so these are ours.
+data:
+  max_tokens: 1024
+prompts:
+  constructor: {max_tokens: 1024}
+  solver: {max_tokens: 2048}
+  reviewer: {max_tokens: 1024}
+objective:
+  importance_weights: true    # vLLM and Megatron round differently in bfloat16
+actor:
+  recompute: true
+checkpoint:
+  minutes: 60
+plan:
+  gpu: h100

@@ -1,0 +1,6 @@
+# GRPO on 32 GPUs of 80 GB or more.
+inherits: qwen3-8b
+model:
+  path: Qwen/Qwen2.5-7B
+run:
+  dir: runs/qwen2.5-7b

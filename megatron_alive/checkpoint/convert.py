@@ -1,0 +1,144 @@
+"""Converts and compares models, in one process, a tensor at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from torch import Tensor
+from tqdm import tqdm
+
+from megatron_alive.checkpoint.architecture import Architecture, read_architecture
+from megatron_alive.checkpoint.assets import copy_assets
+from megatron_alive.checkpoint.atomic import whole_folder
+from megatron_alive.checkpoint.distributed import write_megatron
+from megatron_alive.checkpoint.formats import open_weights
+from megatron_alive.checkpoint.hf_index import FLOATS, index_hf
+from megatron_alive.checkpoint.hf_writer import write_hf
+from megatron_alive.checkpoint.locate import locate_model
+from megatron_alive.checkpoint.manifest import (
+    checksum,
+    is_megatron,
+    read_manifest,
+    saved_steps,
+    verify_checksums,
+    weight_files,
+    write_manifest,
+)
+from megatron_alive.checkpoint.table import Weight, hf_shapes, weights
+from megatron_alive.checkpoint.tensors import Read, split
+from megatron_alive.errors import RunError, UserError
+
+
+def to_megatron(source: str, target: Path, overwrite: bool) -> None:
+    folder, model = open_model(source)
+    if is_megatron(folder):
+        raise UserError(f"{folder} is a Megatron checkpoint already.")
+    index = index_hf(folder, model)
+
+    def dtype_of(weight: Weight) -> torch.dtype:
+        return getattr(torch, FLOATS[index[next(iter(weight.parts))].dtype])
+
+    with new_model(target, folder, overwrite) as partial, counted(open_weights(folder), model) as read:
+        write_megatron(partial, model, read, dtype_of)
+        copy_assets(folder, partial, None)
+        write_manifest(partial, checksums=_checksums(partial))
+
+
+def to_hf(source: str, target: Path, overwrite: bool, dtype: str | None) -> None:
+    folder, model = open_model(source)
+    with new_model(target, folder, overwrite) as partial, counted(open_weights(folder), model) as read:
+        if is_megatron(folder):
+            verify_checksums(folder, _checksums(folder))
+        write_hf(partial, hf_tensors(model, read), folder, dtype)
+
+
+def differences(first: str, second: str, tolerance: float) -> Iterator[str]:
+    """Values are compared, so a bfloat16 model equals its float32 copy."""
+    (folder, model), (other_folder, other) = open_model(first), open_model(second)
+    read, read_other = open_weights(folder), open_weights(other_folder)
+    for key, value in asdict(model).items():
+        if value != getattr(other, key):
+            yield f"config.json: {key} is {value} and {getattr(other, key)}"
+    shapes, other_shapes = hf_shapes(model), hf_shapes(other)
+    for name in shapes | other_shapes:
+        if shapes.get(name) != other_shapes.get(name):
+            yield f"{name}: the shapes are {shapes.get(name, 'absent')} and {other_shapes.get(name, 'absent')}"
+    partners = {tuple(weight.parts.items()): weight for weight in weights(other)}
+    with counted(read, model) as read:
+        for weight in weights(model):
+            if partner := partners.get(tuple(weight.parts.items())):
+                others = dict(split(partner, read_other(partner)))
+                for name, tensor in split(weight, read(weight)):
+                    if not (largest := _largest_difference(tensor, others[name])) <= tolerance:
+                        yield f"{name}: differs by up to {largest:.3g}"
+
+
+def open_model(name: str) -> tuple[Path, Architecture]:
+    """A run's folder stands for its newest checkpoint."""
+    folder = locate_model(name)
+    if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
+        if not (saved := saved_steps(folder / "checkpoints")):
+            raise UserError(f"The run in {folder} has no checkpoint.")
+        folder = saved[max(saved)]
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give the model's folder.")
+    if is_megatron(folder):
+        read_manifest(folder)
+    return folder, read_architecture(folder)
+
+
+def hf_tensors(model: Architecture, read: Read) -> Iterator[tuple[str, Tensor]]:
+    for weight in weights(model):
+        yield from split(weight, read(weight))
+
+
+@contextmanager
+def counted(read: Read, model: Architecture) -> Iterator[Read]:
+    """Reading moves a progress bar."""
+    with tqdm(total=sum(w.size for w in weights(model)), unit=" weights", unit_scale=True, disable=None) as bar:
+
+        def read_and_count(weight: Weight) -> Tensor:
+            bar.update(weight.size)
+            return read(weight)
+
+        yield read_and_count
+
+
+@contextmanager
+def new_model(target: Path, source: Path, overwrite: bool) -> Iterator[Path]:
+    """Only another model is ever replaced, and only by a whole one."""
+    target = target.expanduser().resolve()
+    if source.is_relative_to(target):
+        raise UserError(f"{target} is or holds the model that is being read. Choose another folder.")
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        if not ((target / "config.json").exists() and (is_megatron(target) or any(target.glob("*.safetensors")))):
+            raise UserError(f"{target} exists and is no model's folder, so not even --overwrite replaces it.")
+        if not overwrite:
+            raise UserError(f"{target} exists. Choose another folder, or pass --overwrite.")
+    lock = target.with_name(f".{target.name}.lock")
+    try:
+        with FileLock(lock, timeout=0):
+            try:
+                with whole_folder(target) as partial:
+                    yield partial
+            finally:
+                lock.unlink()
+    except Timeout:
+        raise UserError(f"Another conversion is writing {target}.") from None
+    except (OSError, SafetensorError, RuntimeError) as error:  # Each writer has its own word for a full disk.
+        raise RunError(f"{target} was not written: {error.__context__ or error}") from None
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    files = tqdm(weight_files(folder), "Checksums", unit=" files", delay=2, leave=False, disable=None)
+    return {path.name: checksum(path) for path in files}
+
+
+def _largest_difference(first: Tensor, second: Tensor) -> float:
+    """NaN if either holds one. In pieces, since a float32 copy of an embedding takes over a gigabyte."""
+    pieces = zip(first.flatten().split(2**24), second.flatten().split(2**24), strict=True)
+    return float(torch.stack([(a.float() - b.float()).abs().max() for a, b in pieces]).max())

@@ -1,0 +1,126 @@
+"""What each subcommand does. Each imports what it needs, so that the light ones never load torch."""
+
+import json
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+from megatron_alive.config.recipes import load_config, read_config
+from megatron_alive.errors import UserError
+
+
+def train(arguments: Namespace) -> None:
+    from megatron_alive.loop import train_at
+
+    train_at(None, *read_config(arguments.settings))
+
+
+def plan(arguments: Namespace) -> None:
+    from megatron_alive.plan.estimate import make_plan
+    from megatron_alive.plan.text import describe
+
+    gpu = [f"plan.gpu={arguments.gpu.lower()}"] if arguments.gpu else []
+    config, problems = read_config(arguments.settings + gpu)
+    result = make_plan(config, problems)
+    print(json.dumps(asdict(result), indent=2) if arguments.json else describe(config, result))
+
+
+def corpus(arguments: Namespace) -> None:
+    from megatron_alive.corpus.jsonl import JsonLines
+
+    config = load_config("model.path=unused", *arguments.settings)
+    for _, text in JsonLines(arguments.file, config.data.column):
+        if text.strip():
+            sys.stdout.buffer.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
+
+
+def setup(_: Namespace) -> None:
+    from megatron_alive.launch.site import visible_gpus
+    from megatron_alive.rollout import cpu_kernels
+
+    if not visible_gpus() and not cpu_kernels.has_own_kernels():
+        cpu_kernels.ensure_library()
+
+
+def serve(arguments: Namespace) -> None:
+    from megatron_alive.rollout.standalone import become_server
+
+    become_server(load_config(*arguments.settings), arguments.host, arguments.port)
+
+
+def to_megatron(arguments: Namespace) -> None:
+    from megatron_alive.checkpoint import convert
+
+    convert.to_megatron(arguments.source, arguments.out, arguments.overwrite)
+    print(f"Wrote {arguments.out}.")
+
+
+def to_hf(arguments: Namespace) -> None:
+    from megatron_alive.checkpoint import convert
+
+    convert.to_hf(arguments.source, arguments.out, arguments.overwrite, arguments.dtype)
+    print(f"Wrote {arguments.out}.")
+
+
+def upcycle(arguments: Namespace) -> None:
+    from megatron_alive.checkpoint.upcycle import upcycle
+
+    upcycle(arguments.source, arguments.out, arguments.overwrite, arguments.experts, arguments.active, arguments.seed)
+    print(f"Wrote {arguments.out}.")
+
+
+def verify(arguments: Namespace) -> int:
+    from megatron_alive.checkpoint.convert import differences
+
+    found = list(differences(arguments.first, arguments.second, arguments.tolerance))
+    print(*found, f"{len(found)} difference(s)." if found else "The models are the same.", sep="\n")
+    return 1 if found else 0
+
+
+def prepare(arguments: Namespace) -> None:
+    from megatron_alive.preflight import preflight
+
+    inputs = preflight(*read_config(arguments.settings))
+    chunks = f", and the corpus gives {len(inputs.corpus)} chunks" if inputs.corpus else ""
+    print(f"The model is in {inputs.folder}{chunks}. A job needs no network now.")
+
+
+def launch(arguments: Namespace) -> int:
+    from megatron_alive.launch.submit import launch
+
+    return launch(arguments.settings, arguments.cluster, arguments.dry_run, arguments.smoke)
+
+
+def nemo_run(arguments: Namespace) -> int:
+    from megatron_alive.launch.launcher import ensure_launcher, launcher_environment
+
+    if not os.access(arguments.script, os.R_OK):
+        raise UserError(f"There is no script {arguments.script!r}.")
+    with launcher_environment() as environment:
+        return subprocess.call([ensure_launcher(), arguments.script, *arguments.rest], env=environment)
+
+
+def status(arguments: Namespace) -> None:
+    from megatron_alive.launch.jobs import find_job
+
+    print(find_job(arguments.job).status())
+
+
+def logs(arguments: Namespace) -> None:
+    from megatron_alive.launch.jobs import find_job
+
+    job = find_job(arguments.job)
+    if arguments.follow:
+        job.follow()
+    else:
+        print(job.log() or f"Job {job.id} has written nothing yet. Slurm's own output goes to {job.folder}.")
+
+
+def cancel(arguments: Namespace) -> None:
+    from megatron_alive.launch.jobs import find_job
+
+    job = find_job(arguments.job)
+    job.cancel()
+    print(job.status())

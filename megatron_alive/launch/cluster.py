@@ -1,0 +1,165 @@
+"""A cluster file, and how a run's ranks and servers are placed on that cluster's nodes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from megatron_alive.config.recipes import conf_folder, nearest_key, read_yaml, validation_problems
+from megatron_alive.config.schema import Config, Count, Section, Whole
+from megatron_alive.errors import UserError
+from megatron_alive.launch.site import server_count
+
+# A line break would end an #SBATCH line and start a command.
+Line = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v), Field(pattern=r"^[^\n\r]*$")]
+# NeMo-Run puts these into commands unquoted.
+PLAIN = re.compile(r"[\w./@+:=-]*")
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+
+
+class Ssh(Section):
+    host: Line = ""
+    """The login node. Unset: this machine is one."""
+    user: Line = ""
+    """Your name there."""
+    port: Count = 22
+    """Its SSH port."""
+    identity: Line = ""
+    """A private key's file. Unset: SSH's own choice."""
+
+
+class Cluster(Section):
+    executor: Literal["slurm", "local"] = "slurm"
+    """`local` runs on this machine, in the foreground, and uses only `environment` and `job_dir`."""
+    account: Line = ""
+    """Required for Slurm."""
+    partition: Line = ""
+    """Unset: the cluster's default."""
+    time: Line = "04:00:00"
+    """Each job's limit, in quotes, as `sbatch --time` takes it."""
+    smoke_time: Line = "01:00:00"
+    """The limit of a `--smoke` job."""
+    signal_seconds: Whole = 300
+    """Slurm sends SIGTERM this long before the limit, in case a step takes longer than the last. 0 is never."""
+    gpus_per_node: Whole = 8
+    """The number of nodes follows from this and the recipe. 0 is a cluster of CPUs."""
+    processes_per_node: Count = 1
+    """Ranks, or servers' workers, on each node of a cluster of CPUs."""
+    container_image: Line = ""
+    """For pyxis. Unset: jobs run on the nodes' own system."""
+    mounts: tuple[Line, ...] = ()
+    """`host:container` pairs. The run's folder, the model and the corpus must keep their paths inside."""
+    python: Line = ""
+    """The interpreter on the nodes. Unset: `python` in a container, or else the one that runs `alive`."""
+    environment: dict[str, Line] = Field(default={})
+    """Variables for every process. It is written into the batch script, so it takes no secrets."""
+    interface: Line = ""
+    """The network interface between nodes, such as `ib0`. Unset: the one that the host's name resolves to."""
+    node_cache: Line = "/tmp"
+    """A folder on each node's own disk, for compile caches."""
+    sbatch: dict[str, Line | bool] = Field(default={})
+    """More options for sbatch, such as `{qos: high, exclusive: true}`."""
+    job_dir: Line = "~/.nemo_run"
+    """Where NeMo-Run keeps each submission's code, script and log. All nodes must see it. No spaces."""
+    ssh: Ssh = Ssh()
+
+
+@dataclass
+class Node:
+    """Which of a node's GPUs, counted from 0, each program takes."""
+
+    trainer: list[int] = field(default_factory=list)
+    servers: dict[int, list[int]] = field(default_factory=dict)
+
+
+def read_cluster(name: str) -> Cluster:
+    shipped = {path.stem: path for path in (conf_folder() / "cluster").glob("*.yaml")}
+    path = Path(name).expanduser() if Path(name).expanduser().is_file() else shipped.get(name)
+    if path is None:
+        raise UserError(f"There is no cluster file {name!r}. The shipped ones are: {', '.join(sorted(shipped))}.")
+    try:
+        return parse_cluster(read_yaml(path))
+    except UserError as error:
+        raise UserError(*(f"{path}: {problem.removeprefix(f'{path} ')}" for problem in error.problems)) from None
+
+
+def parse_cluster(values: dict[str, Any]) -> Cluster:
+    known = {key: value for key, value in values.items() if key in Cluster.model_fields}
+    problems = [
+        f"{key} is not a setting. Did you mean {nearest_key(str(key), Cluster.model_fields)}?"
+        for key in values
+        if key not in known
+    ]
+    # YAML reads 4:00:00 as the number 14400, which Slurm would take for minutes.
+    problems += [
+        f'{key} needs quotes, as in "04:00:00".' for key in ("time", "smoke_time") if type(known.get(key)) is int
+    ]
+    try:
+        cluster = Cluster.model_validate({key: value for key, value in known.items() if value is not None})
+        problems += _broken_rules(cluster)
+    except ValidationError as errors:
+        problems += validation_problems(errors, hide=("environment",)).values()
+    if problems:
+        raise UserError(*problems)
+    return cluster
+
+
+def _broken_rules(cluster: Cluster) -> Iterator[str]:
+    if cluster.executor == "slurm" and not cluster.account:
+        yield "account is not set. `sacctmgr show associations user=$USER` lists yours."
+    for key in ("time", "smoke_time"):
+        if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", getattr(cluster, key)):
+            yield f'{key} is {getattr(cluster, key)!r}, but should be like "04:00:00" or "2-00:00:00".'
+    for name in cluster.environment:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            yield f"environment: {name!r} is not a variable's name."
+        elif SECRET_NAME.search(name):
+            yield f"environment: {name} would be saved in the batch script. Export it in your shell: jobs inherit that."
+    for option in cluster.sbatch:
+        if not re.fullmatch(r"[a-z][a-z_-]*", option):
+            yield f"sbatch: {option!r} is not an option's name. Leave out the dashes in front."
+    ssh = cluster.ssh
+    folder = cluster.job_dir if ssh.host else str(Path(cluster.job_dir).expanduser().absolute())
+    if ssh.host and not (ssh.user and folder.startswith("/")):
+        yield "Over SSH, ssh.user and an absolute job_dir on the cluster are required."
+    elif not PLAIN.fullmatch(folder):
+        yield f"job_dir is {folder!r}, but NeMo-Run cannot work in a path with spaces or shell characters."
+    for key in ("host", "user", "identity"):
+        if not PLAIN.fullmatch(getattr(ssh, key).removeprefix("~")) or getattr(ssh, key).startswith("-"):
+            yield f"ssh.{key} cannot hold spaces or shell characters."
+
+
+def place(config: Config, cluster: Cluster) -> list[Node]:
+    """The trainer fills the first nodes, and the servers take the GPUs that follow."""
+    ranks, width, slots = config.parallel.processes, config.rollout.tensor, _slots(cluster)
+    unit = "gpus_per_node" if cluster.gpus_per_node else "processes_per_node"
+    problems = []
+    if ranks > slots and ranks % slots:
+        problems.append(f"The trainer's {ranks} processes do not fill whole nodes, as the cluster's {unit} is {slots}.")
+    if width > slots and server_count(config):
+        problems.append(f"rollout.tensor is {width}, but a server stays on one node, and {unit} is {slots}.")
+    if config.rollout.transport == "nccl" and not cluster.gpus_per_node:
+        problems.append("rollout.transport is nccl, but the cluster's gpus_per_node is 0. Use auto or files.")
+    if problems:
+        raise UserError(*problems)
+    nodes = [Node(list(range(min(ranks, slots)))) for _ in range(-(-ranks // slots))]
+    free = 0 if config.rollout.shared_gpus else ranks
+    for server in range(server_count(config)):
+        if free % slots + width > slots:
+            free += -free % slots
+        node, first = divmod(free, slots)
+        nodes += [Node()] if node == len(nodes) else []
+        nodes[node].servers[server] = list(range(first, first + width))
+        free += width
+    return nodes
+
+
+def gpus_to_request(nodes: list[Node]) -> int:
+    return 1 + max(slot for node in nodes for slots in (node.trainer, *node.servers.values()) for slot in slots)
+
+
+def _slots(cluster: Cluster) -> int:
+    return cluster.gpus_per_node or cluster.processes_per_node

@@ -1,0 +1,175 @@
+"""The program that each node of a job runs, in the submission's folder. The first node also runs the driver.
+
+Only the driver decides when the job ends: the other nodes ignore signals, and leave when it has written its status.
+"""
+
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from megatron_alive.checkpoint.atomic import write_whole
+from megatron_alive.cli import exit_status
+from megatron_alive.config.schema import Config
+from megatron_alive.errors import UserError
+from megatron_alive.launch import smoke
+from megatron_alive.launch.agent import tethered_agent
+from megatron_alive.launch.cluster import Cluster, Node, place
+from megatron_alive.launch.processes import meeting_folder
+from megatron_alive.launch.site import Site, visible_gpus
+from megatron_alive.launch.submission import Submission
+from megatron_alive.loop import train_at
+from megatron_alive.secret import VARIABLE, run_key
+
+COMPILE_CACHES = (
+    "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH", "VLLM_CACHE_ROOT",
+    "FLASHINFER_WORKSPACE_BASE",
+)  # fmt: skip
+POLL_SECONDS = 0.5
+
+
+def main() -> int:
+    submission, attempt = Submission.read(Path()), os.environ.get("SLURM_RESTART_COUNT", "0")
+    if submission.cluster.executor == "local":
+        return _lead(Path("exit-0"), partial(_run_locally, submission, int(os.environ["ALIVE_PARENT"])))
+    ended, key = Path(f"exit-{attempt}"), Path(f".key-{attempt}")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if os.environ["SLURM_PROCID"] == "0":
+        _share_key(key)
+        try:
+            return _lead(ended, partial(_drive, submission))
+        finally:
+            key.unlink()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return exit_status(partial(_follow, submission, key, ended))
+
+
+def _lead(ended: Path, work: partial[None]) -> int:
+    status = 1
+    try:
+        status = exit_status(work)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        write_whole(ended, f"{status}\n".encode())
+    return status
+
+
+def _share_key(path: Path) -> None:
+    """Through a file that only this user can read, and that goes when the job does."""
+    descriptor, private = tempfile.mkstemp(dir=path.parent, prefix=path.name)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(run_key())
+    Path(private).replace(path)
+
+
+def _drive(submission: Submission) -> None:
+    config, cluster = submission.config, submission.cluster
+    nodes, end = place(config, cluster), os.environ.get("ALIVE_JOB_END", "")
+    site = Site(
+        host=_address(cluster, len(nodes)),
+        on_gpu=cluster.gpus_per_node > 0,
+        trainers=[{} for node in nodes if node.trainer],
+        servers=[{} for node in nodes for _ in node.servers],
+        shared_gpus=config.rollout.shared_gpus,
+        ends_at=float(end) if end.isdigit() else None,
+    )
+    with _agents(submission):
+        for name, phase in _phases(submission).items():
+            train_at(replace(site, job=name), phase)
+    if submission.smoke:
+        smoke.conclude(config)
+
+
+def _follow(submission: Submission, key: Path, ended: Path) -> None:
+    def has(path: Path) -> bool:
+        # Listing the folder refreshes a network file system's memory that a file was absent.
+        return path in Path().iterdir()
+
+    while not has(key):
+        if has(ended):
+            return
+        time.sleep(POLL_SECONDS)
+    with suppress(FileNotFoundError):
+        os.environ[VARIABLE] = key.read_text()
+    with _agents(submission):
+        while not has(ended):
+            time.sleep(POLL_SECONDS)
+
+
+def _phases(submission: Submission) -> dict[str, Config]:
+    configs = smoke.phases(submission.config) if submission.smoke else [submission.config]
+    job = f"{os.environ.get('SLURM_JOB_ID')}-{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    return {f"{job}-{index}": config for index, config in enumerate(configs)}
+
+
+@contextmanager
+def _agents(submission: Submission) -> Iterator[None]:
+    """This node's, which wait for the driver's orders."""
+    cluster, index = submission.cluster, int(os.environ["SLURM_PROCID"])
+    nodes = place(submission.config, cluster)
+    host, run = _address(cluster, len(nodes)), Path(submission.config.run.dir).resolve()
+    with ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="alive-", dir=cluster.node_cache))
+        shared = {name: f"{cache}/{name.lower()}" for name in COMPILE_CACHES if name not in cluster.environment}
+        if interface := cluster.interface or ("lo" if len(nodes) == 1 and not submission.config.rollout.urls else ""):
+            shared |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        for name, own in _programs(nodes[index], index, cluster).items():
+            for job in _phases(submission):
+                stack.enter_context(tethered_agent(meeting_folder(run, job) / name, host, shared | own))
+        yield
+
+
+def _programs(node: Node, index: int, cluster: Cluster) -> dict[str, dict[str, str]]:
+    slots = {f"server-{number}": own for number, own in node.servers.items()}
+    slots |= {f"trainer-{index}": node.trainer} if node.trainer else {}
+    if not cluster.gpus_per_node:
+        threads = max(1, len(os.sched_getaffinity(0)) // cluster.processes_per_node)
+        return {name: {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))} for name in slots}
+    gpus = visible_gpus()
+    if len(gpus) <= (last := max(max(own) for own in slots.values())):
+        raise UserError(f"{socket.gethostname()} shows {len(gpus)} GPU(s), not {last + 1}. Check the cluster file.")
+    return {name: {"CUDA_VISIBLE_DEVICES": ",".join(gpus[slot] for slot in own)} for name, own in slots.items()}
+
+
+def _address(cluster: Cluster, nodes: int) -> str:
+    if nodes == 1:
+        return "127.0.0.1"
+    if not cluster.interface:
+        return socket.gethostbyname(socket.gethostname())
+    interfaces = psutil.net_if_addrs()
+    for address in interfaces.get(cluster.interface, ()):
+        if address.family == socket.AF_INET:
+            return address.address
+    raise UserError(
+        f"The interface {cluster.interface!r} has no IPv4 address here. There are: {', '.join(interfaces)}."
+    )
+
+
+def _run_locally(submission: Submission, parent: int) -> None:
+    def stop_with_parent() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    write_whole(Path("pid"), str(os.getpid()).encode())
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    for phase in _phases(submission).values():
+        train_at(None, phase)
+    if submission.smoke:
+        smoke.conclude(submission.config)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""Hands a staged run to NeMo-Run. This runs in the launcher's environment, so it imports nothing else of ours."""
+
+import atexit
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nemo_run as run
+
+NAME = "alive"
+
+
+def add_training(experiment: run.Experiment, executor: run.SlurmExecutor | run.LocalExecutor, *settings: str) -> str:
+    """Adds a run to an experiment, and returns its task's name. `settings` are those of `alive train`.
+
+    The run is checked first. A Slurm executor's nodes, tasks, packager and retries are set here, from the recipe.
+    """
+    cluster: dict[str, Any] = {"executor": "local"}
+    if isinstance(executor, run.SlurmExecutor):
+        cluster = {
+            "account": executor.account,
+            "gpus_per_node": executor.gpus_per_node or 0,
+            "processes_per_node": executor.ntasks_per_node,
+            "container_image": executor.container_image,
+        }
+        if isinstance(tunnel := executor.tunnel, run.SSHTunnel):
+            cluster |= {"ssh": {"host": tunnel.host, "user": tunnel.user}, "job_dir": tunnel.job_dir}
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    command = [os.environ["ALIVE_PYTHON"], "-m", "megatron_alive.launch.staging", folder, json.dumps(cluster)]
+    staging = subprocess.run([*command, *settings], stdout=subprocess.PIPE)
+    if staging.returncode:
+        sys.exit(staging.returncode)
+    return _add(experiment, executor, json.loads(staging.stdout))
+
+
+def _add(experiment: run.Experiment, executor: Any, staged: dict[str, Any]) -> str:
+    executor, script = executor.clone(), staged["script"]
+    if isinstance(executor, run.SlurmExecutor):
+        executor.nodes, executor.gpus_per_node, executor.ntasks_per_node = staged["nodes"], staged["gpus_per_node"], 1
+        executor.packager = run.PatternPackager(include_pattern=f"{staged['folder']}/*", relative_path=staged["folder"])
+        executor.retries = 0  # NeMo-Run would requeue whether or not the run advances.
+    else:
+        script = f'cp -R {staged["folder"]} "${{0%/*}}/../code" && cd "${{0%/*}}/../code" || exit\n{script}'
+    name = experiment.add(run.Script(inline=script), executor=executor, name=f"{NAME}{len(experiment.jobs) or ''}")
+    if isinstance(executor, run.SlurmExecutor):
+        # Only the experiment's own copy of the executor knows where the job will lie.
+        added = experiment.jobs[-1].executor
+        code = Path(added.tunnel.job_dir, name, "code")
+        added.setup_lines = "\n".join([added.setup_lines or "", f"code={code}", staged["setup_lines"]])
+    return str(name)
+
+
+def _slurm_executor(cluster: dict[str, Any]) -> run.SlurmExecutor:
+    ssh = cluster["ssh"]
+    tunnel = run.LocalTunnel(job_dir="")  # NeMo-Run's own folder, where it writes the script
+    if ssh["host"]:
+        identity = str(Path(ssh["identity"]).expanduser()) if ssh["identity"] else None
+        tunnel = run.SSHTunnel(job_dir=cluster["job_dir"], **ssh | {"identity": identity})
+    return run.SlurmExecutor(
+        account=cluster["account"],
+        partition=cluster["partition"] or None,
+        time=cluster["time"],
+        signal=f"TERM@{cluster['signal_seconds']}" if cluster["signal_seconds"] else None,
+        container_image=cluster["container_image"] or None,
+        container_mounts=cluster["mounts"],
+        additional_parameters={key: value for key, value in cluster["sbatch"].items() if value is not False},
+        job_name_prefix="megatron-",
+        poll_estimated_start_time=False,
+        tunnel=tunnel,
+    )
+
+
+def main(order_file: str) -> None:
+    """For `alive launch`. Writes beside the order where the job lies and, once it is submitted, its id."""
+    order, receipt = json.loads(Path(order_file).read_text()), Path(order_file).with_suffix(".receipt")
+    cluster, is_slurm = order["cluster"], order["cluster"]["executor"] == "slurm"
+    quiet = {"log_level": "ERROR", "clean_mode": True, "enable_goodbye_message": False, "skip_status_at_exit": True}
+    with run.Experiment(NAME, **quiet) as experiment:
+        name = _add(experiment, _slurm_executor(cluster) if is_slurm else run.LocalExecutor(), order["staged"])
+        job = experiment.jobs[0]
+        here = Path(job.executor.experiment_dir)
+        folder = Path(job.executor.tunnel.job_dir if is_slurm else here, name)
+        if order["dry_run"]:
+            experiment.dryrun(log=False, delete_exp_dir=False)
+            scripts = [*here.glob("*_sbatch.sh"), here / name / "scripts" / f"{name}.sh"]
+            receipt.write_text(json.dumps({"scripts": [path.read_text() for path in scripts]}))
+            shutil.rmtree(here)
+            return
+        experiment.run(detach=is_slurm)
+        receipt.write_text(json.dumps({"id": job.handle.rpartition("/")[2], "folder": str(folder)}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,46 @@
+"""A rehearsal: one step, a save, a fresh start from that save, and a second step."""
+
+import shutil
+from pathlib import Path
+
+from megatron_alive.checkpoint.manifest import read_manifest, saved_steps
+from megatron_alive.config.schema import Config
+from megatron_alive.report.folder import read_metrics
+from megatron_alive.report.terminal import say
+
+
+def phases(config: Config) -> list[Config]:
+    saving = config.changed("checkpoint", every=1, keep=1, snapshot_every=0)
+    return [saving.changed("run", steps=steps) for steps in (1, 2)]
+
+
+def conclude(config: Config) -> None:
+    """Prints what the rehearsal measured, and frees the disk of its weights."""
+    run = Path(config.run.dir)
+    metrics = read_metrics(run)
+    save_seconds = read_manifest(saved_steps(run / "checkpoints")[2])["save_seconds"]
+    for name in ("checkpoints", "hf"):
+        shutil.rmtree(run / name)
+
+    def mean(key: str) -> float:
+        return sum(step.get(key) or 0 for step in metrics) / len(metrics)
+
+    steps, every, minutes = config.run.steps, config.checkpoint.every, config.checkpoint.minutes
+    seconds = steps * mean("seconds/step")
+    seconds += save_seconds * max(steps // every if every else 0, seconds // (60 * minutes) if minutes else 0)
+    lines = {
+        "peak memory": f"{max(step['peak_gb'] for step in metrics):.1f} GB on the fullest rank",
+        "usable tasks": f"{1 - mean('rate/invalid'):.0%} valid, {mean('rate/usable'):.0%} solved only sometimes"
+        if not config.run.replay
+        else "none are made in a replay",
+        "times": f"{mean('seconds/step'):.1f} s a step, {save_seconds:.1f} s a save",
+        "projected hours": f"{seconds / 3600:.1f} for {steps} steps, an estimate from these two, without queueing",
+    }
+    say(
+        "\n".join(
+            [
+                "The smoke test passed: it trained, published, saved and resumed.",
+                *(f"  {k:17}{v}" for k, v in lines.items()),
+            ]
+        )
+    )

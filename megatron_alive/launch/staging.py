@@ -1,0 +1,154 @@
+"""Checks a run, and gathers what its job needs: the code as it is now, the settings, and the shell lines."""
+
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+import megatron_alive
+from megatron_alive.checkpoint.locate import locate_model
+from megatron_alive.config.recipes import read_config
+from megatron_alive.config.schema import Config
+from megatron_alive.errors import UserError, collecting
+from megatron_alive.launch.cluster import Cluster, gpus_to_request, parse_cluster, place
+from megatron_alive.launch.submission import Submission
+from megatron_alive.plan.estimate import make_plan
+from megatron_alive.preflight import quick_checks, whole_weights
+from megatron_alive.report.folder import commit
+from megatron_alive.report.terminal import warn
+from megatron_alive.rollout import cpu_kernels
+
+# Runs in the batch script, outside any container, since only there is Slurm's client. `starts` has a line for each
+# job: the newest checkpoint when it began.
+REQUEUE = """\
+newest() { ls "$run_dir/checkpoints" 2>/dev/null | grep -x 'step_[0-9]*' | tail -n 1; }
+requeue_while_advancing() {
+    # Finished, or stopped by a mistake that another job would meet too.
+    grep -qsx '[02]' "$code/exit-${SLURM_RESTART_COUNT:-0}" && return
+    # Not after scancel.
+    squeue -h -j "$SLURM_JOB_ID" -o '%T %r' | grep -q '^RUNNING\\|TimeLimit' || return
+    if [ "$(tail -n 2 "$code/starts" | grep -cx "at $(newest)")" = 2 ]; then
+        echo "Two jobs in a row saved no new step. Giving up."
+    else
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+}
+echo "at $(newest)" >> "$code/starts"
+trap : TERM
+trap 'set +e; requeue_while_advancing' EXIT"""
+JOB_END = 'export ALIVE_JOB_END=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)'
+
+
+def checked_config(settings: Sequence[str], cluster: Cluster, dry_run: bool) -> Config:
+    """Over SSH, and for a dry run, the model and corpus need not be within reach."""
+    config, problems = read_config(settings)
+    with collecting(problems):
+        if cluster.executor == "slurm":
+            place(config, cluster)
+    if cluster.ssh.host:
+        problems += _relative_paths(config)
+    else:
+        config = _with_absolute_paths(config)
+    if cluster.ssh.host or dry_run:
+        try:
+            locate_model(config.model.path, ["config.json"])
+        except UserError:
+            if problems:
+                raise UserError(*problems) from None
+            warn(f"{config.model.path} is out of reach here, so the layout and lengths are not checked yet.")
+        else:
+            make_plan(config, problems)
+        return config
+    inputs = quick_checks(config, problems)
+    if cluster.executor == "local":
+        return config
+    try:
+        whole_weights(inputs.folder, inputs.model)
+    except UserError as error:
+        advice = [] if Path(config.model.path).exists() else ["Jobs run offline: run `alive prepare` first."]
+        raise UserError(*error.problems, *advice) from None
+    if not (cluster.gpus_per_node or cluster.container_image or config.run.replay or cpu_kernels.has_own_kernels()):
+        cpu_kernels.ensure_library()
+    return config.changed("model", path=str(inputs.folder))
+
+
+def stage(config: Config, cluster: Cluster, smoke: bool, folder: Path) -> dict[str, Any]:
+    """Fills `folder`, which becomes the job's working directory, and returns what NeMo-Run must be told."""
+    _copy_code(folder)
+    is_slurm = cluster.executor == "slurm"
+    submission = Submission(config, cluster, smoke)
+    if smoke:
+        submission = replace(submission, config=config.changed("run", dir=f"{config.run.dir}-smoke-{folder.name[-8:]}"))
+    submission.write(folder)
+    in_container = is_slurm and cluster.container_image
+    python = (is_slurm and cluster.python) or ("python" if in_container or cluster.ssh.host else sys.executable)
+    exports = [f"export {name}={_quote(value)}" for name, value in cluster.environment.items()]
+    start = [*exports, 'export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"']
+    start.append(f"exec {_quote(python)} -m megatron_alive.launch.job\n")
+    staged = {"folder": str(folder), "script": "\n".join(start), "run_dir": submission.config.run.dir}
+    if not is_slurm:
+        return staged
+    nodes = place(config, cluster)
+    # The script's own exports win over a container's; these are for pyxis and srun.
+    lines = [*exports, JOB_END] + ([] if smoke else [f"run_dir={_quote(config.run.dir)}", REQUEUE])
+    gpus = gpus_to_request(nodes) if cluster.gpus_per_node else None
+    return staged | {"nodes": len(nodes), "gpus_per_node": gpus, "setup_lines": "\n".join(lines)}
+
+
+def _quote(text: str) -> str:
+    """NeMo-Run replaces /nemo_run wherever a script spells it."""
+    return shlex.quote(text).replace("/nemo_run", "/''nemo_run")
+
+
+def _paths(config: Config) -> dict[tuple[str, str], str]:
+    paths = {("run", "dir"): config.run.dir, ("run", "replay"): config.run.replay, ("data", "path"): config.data.path}
+    if Path(config.model.path).expanduser().exists():
+        paths["model", "path"] = config.model.path
+    return {key: path for key, path in paths.items() if path and not path.startswith("builtin:")}
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    for (section, key), path in _paths(config).items():
+        config = config.changed(section, **{key: str(Path(path).expanduser().absolute())})
+    return config
+
+
+def _relative_paths(config: Config) -> list[str]:
+    return [
+        f"{'.'.join(key)} is {path!r}, but over SSH it must be an absolute path on the cluster."
+        for key, path in _paths(config).items()
+        if not path.startswith("/")
+    ]
+
+
+def _copy_code(folder: Path) -> None:
+    """With the package's metadata, through which vLLM finds our plugin and the run records its commit."""
+    package = Path(megatron_alive.__file__).parent
+    shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    info = folder / f"megatron_alive-{megatron_alive.__version__}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: megatron-alive\nVersion: {megatron_alive.__version__}\n"
+    )
+    (info / "entry_points.txt").write_text(distribution("megatron-alive").read_text("entry_points.txt") or "")
+    (info / "direct_url.json").write_text(json.dumps({"url": "", "vcs_info": {"vcs": "git", "commit_id": commit()}}))
+
+
+def main(folder: str, cluster_values: str, *settings: str) -> None:
+    """For `nemo.add_training`, which runs where this package's dependencies are absent."""
+    try:
+        cluster = parse_cluster(json.loads(cluster_values))
+        staged = stage(checked_config(settings, cluster, dry_run=False), cluster, False, Path(folder))
+    except UserError as error:
+        print(*(f"error: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
+        sys.exit(2)
+    print(json.dumps(staged))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,29 @@
+"""What a job is told: one file beside its copy of the code."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from megatron_alive.config.schema import Config
+from megatron_alive.launch.cluster import Cluster
+
+FILE = "submission.json"
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: Config
+    cluster: Cluster
+    smoke: bool
+
+    def write(self, folder: Path) -> None:
+        models = {
+            name: getattr(self, name).model_dump(mode="json", exclude_unset=True) for name in ("config", "cluster")
+        }
+        (folder / FILE).write_text(json.dumps(vars(self) | models, indent=2))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        saved = json.loads((folder / FILE).read_text())
+        return cls(Config(**saved["config"]), Cluster(**saved["cluster"]), saved["smoke"])

@@ -1,0 +1,121 @@
+"""Everything that `alive plan` works out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_alive.checkpoint.architecture import Architecture, read_architecture
+from megatron_alive.checkpoint.locate import locate_model
+from megatron_alive.checkpoint.table import weights
+from megatron_alive.config.layout import model_problems
+from megatron_alive.config.schema import GPU_BYTES, Config
+from megatron_alive.errors import UserError, collecting
+from megatron_alive.plan.disk import DiskNeeds, disk_needs
+from megatron_alive.plan.memory import RankMemory, rank_memory, server_memory
+from megatron_alive.selfplay.lengths import context_problems, longest_sequences, rough_template_tokens
+
+WARM_UP_STEPS = 256
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Of one step, if every task is valid and every output takes `plan.response_share` of its limit."""
+
+    generations: int
+    sampled: int
+    trained: int
+    trained_unshared: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    active_parameters: int
+    trainer_gpus: int
+    server_gpus: int
+    longest_sequence: int
+    stages: list[RankMemory]
+    server_weights: int
+    server_cache: int | None
+    server_cache_tokens: int | None
+    tokens: Tokens
+    disk: DiskNeeds
+    teacher_calls: int  # of the paper's warm-up
+    gpu_bytes: int | None
+    shortfalls: list[str]
+    fits: bool | None
+    hours: float | None
+
+
+def make_plan(config: Config, known_problems: Sequence[str] = ()) -> Plan:
+    problems, templates = list(known_problems), rough_template_tokens(config.prompts)
+    longest = longest_sequences(config.prompts, config.data.max_tokens, templates)
+    with collecting(problems):
+        if config.model.path:
+            model = read_architecture(locate_model(config.model.path, ["config.json"]))
+            problems += model_problems(config, model)
+            if not config.run.replay:
+                problems += context_problems(config.prompts, config.data.max_tokens, longest, model.context)
+    if problems:
+        raise UserError(*problems)
+
+    sequence, rollout, rates = max(longest.values()), config.rollout, config.plan
+    stages = [rank_memory(config, model, stage, sequence) for stage in range(config.parallel.pipeline)]
+    server, tokens = server_memory(config, model), _tokens(config, templates)
+    server_gpus = 0 if config.run.replay else (len(rollout.urls) or rollout.servers) * rollout.tensor
+    capacity, cache, shortfalls = GPU_BYTES.get(rates.gpu or ""), None, []
+    if capacity:
+        allowed = capacity * rollout.memory(rollout.shared_gpus)
+        cache = max(0, int(server.cache(allowed)))
+        if (excess := max(stage.gpu for stage in stages) + allowed * rollout.shared_gpus - capacity) > 0:
+            shortfalls.append(
+                f"The trainer needs {excess / 1e9:.1f} GB more on a GPU. Raise parallel.pipeline, expert or tensor, "
+                "set actor.recompute or optimizer.offload, or lower actor.row_tokens."
+            )
+        if server_gpus and cache < sequence * server.token:
+            shortfalls.append("A server has no room for one sequence. Raise rollout.tensor or rollout.memory_share.")
+    hours = None
+    if rates.sampled_tokens_per_second and rates.trained_tokens_per_second:
+        seconds = tokens.sampled / rates.sampled_tokens_per_second + tokens.trained / rates.trained_tokens_per_second
+        hours = config.run.steps * seconds / 3600
+    selfplay = config.selfplay
+    reviews = selfplay.documents_per_step * selfplay.tasks_per_document * selfplay.solutions_per_task
+    return Plan(
+        parameters=sum(weight.size for weight in weights(model)),
+        active_parameters=_active_parameters(model),
+        trainer_gpus=config.parallel.processes,
+        server_gpus=server_gpus,
+        longest_sequence=sequence,
+        stages=stages,
+        server_weights=server.weights,
+        server_cache=cache,
+        server_cache_tokens=None if cache is None else cache // server.token,
+        tokens=tokens,
+        disk=disk_needs(config, model),
+        teacher_calls=reviews * min(WARM_UP_STEPS, config.run.steps),
+        gpu_bytes=capacity,
+        shortfalls=shortfalls,
+        fits=not shortfalls if capacity else None,
+        hours=hours,
+    )
+
+
+def _active_parameters(model: Architecture) -> int:
+    return sum(w.size for w in weights(model) if len(w.index) < 2 or w.index[1] < model.active_experts)
+
+
+def _tokens(config: Config, templates: dict[str, int]) -> Tokens:
+    documents, prompts = config.selfplay.documents_per_step, config.prompts
+    tasks = documents * config.selfplay.tasks_per_document
+    solutions = tasks * config.selfplay.solutions_per_task
+    construction, solution, review = (
+        round(role.max_tokens * config.plan.response_share)
+        for role in (prompts.constructor, prompts.solver, prompts.reviewer)
+    )
+    document, query = (config.data.max_tokens + templates[role] for role in ("constructor", "solver"))
+    responses = tasks * construction + solutions * (2 * solution + review)
+    return Tokens(
+        generations=tasks + 2 * solutions,
+        sampled=tasks * construction + solutions * (solution + review),
+        trained=documents * document + tasks * query + responses,
+        trained_unshared=tasks * document + 2 * solutions * query + responses,
+    )

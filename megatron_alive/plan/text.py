@@ -1,0 +1,57 @@
+"""A plan, for people."""
+
+from megatron_alive.config.schema import Config
+from megatron_alive.plan.estimate import WARM_UP_STEPS, Plan
+from megatron_alive.plan.memory import RESERVE
+
+
+def describe(config: Config, plan: Plan) -> str:
+    parallel, rollout, tokens, disk = config.parallel, config.rollout, plan.tokens, plan.disk
+    rank = max(plan.stages, key=lambda stage: stage.gpu)
+    layout = f"TP {parallel.tensor} × PP {parallel.pipeline} × DP {parallel.data}, EP {parallel.expert}"
+    servers = f"{plan.server_gpus // rollout.tensor} × TP {rollout.tensor}"
+    cache = "name a GPU with --gpu"
+    if plan.server_cache is not None:
+        cache = f"{_size(plan.server_cache)}, {plan.server_cache_tokens:,} tokens"
+    sections = {
+        config.model.path: {
+            "parameters": f"{plan.parameters:,} ({plan.active_parameters:,} active)",
+            "trainer": f"{plan.trainer_gpus} GPU(s): {layout}",
+            "servers": f"{servers} on the same" if rollout.shared_gpus else f"{plan.server_gpus} GPU(s): {servers}",
+        },
+        "The fullest trainer GPU": {
+            "weights": _size(rank.weights),
+            "gradients": _size(rank.gradients),
+            "optimizer": _size(rank.optimizer),
+            "activations *": _size(rank.activations),
+            "CUDA and NCCL *": _size(RESERVE),
+            "total *": _size(rank.gpu),
+            "host memory *": f"{_size(max(stage.host for stage in plan.stages))} for one rank, while it saves",
+        },
+        "A server's GPU": {"weights": _size(plan.server_weights), "cache *": cache},
+        f"A step, with outputs at {config.plan.response_share:.0%} of their limits": {
+            "generations": f"{tokens.generations:,}",
+            "sampled tokens *": f"{tokens.sampled:,}",
+            "trained tokens *": f"{tokens.trained:,} ({tokens.trained_unshared:,} without shared prefixes)",
+            "longest sequence *": f"{plan.longest_sequence:,}",
+        },
+        f"The run of {config.run.steps:,} steps": {
+            "disk": f"{_size(disk.total)}: checkpoints {_size(disk.checkpoints)} ({_size(disk.one_checkpoint)} each), "
+            f"snapshots {_size(disk.snapshots)}, export {_size(disk.export)}, records * {_size(disk.records)}",
+            "teacher's calls": f"none; the paper's {WARM_UP_STEPS}-step warm-up would make {plan.teacher_calls:,}",
+            "hours *": f"{plan.hours:,.1f}"
+            if plan.hours
+            else "set plan.sampled_tokens_per_second and plan.trained_tokens_per_second",
+        },
+    }
+    lines = []
+    for title, rows in sections.items():
+        lines += [title, *(f"  {name:20}{value}" for name, value in rows.items()), ""]
+    if plan.gpu_bytes:
+        verdict = "fits" if plan.fits else "does not fit"
+        lines += [f"By these estimates it {verdict} the {config.plan.gpu} ({_size(plan.gpu_bytes)}).", *plan.shortfalls]
+    return "\n".join([*lines, "* An estimate, not checked on a GPU. `alive launch --smoke` measures memory and hours."])
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 or not count else f"{count / 1e6:.1f} MB"

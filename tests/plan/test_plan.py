@@ -1,0 +1,124 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megatron_alive.checkpoint.architecture import read_architecture
+from megatron_alive.config import load_config
+from megatron_alive.config.recipes import shipped_recipes
+from megatron_alive.plan.memory import rank_memory
+from tests.support.ranks import actor_config, layout, ranks
+
+
+def sizes(kind, layers, hidden, heads, kv_heads, mlp, **more):
+    return {
+        "model_type": kind, "num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "intermediate_size": mlp, "vocab_size": 151936, "head_dim": 128,
+        "max_position_embeddings": 32768, **more,
+    }  # fmt: skip
+
+
+MOE = sizes("qwen3_moe", 48, 2048, 32, 4, 6144, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+# The recipes' models, with the parameter counts that their names and model cards give, in billions.
+MODELS = {
+    "Qwen/Qwen3-30B-A3B-Base": (MOE, 30.5),
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": (MOE, 30.5),
+    "Qwen/Qwen3-8B-Base": (sizes("qwen3", 36, 4096, 32, 8, 12288), 8.2),
+    "Qwen/Qwen3-4B-Base": (sizes("qwen3", 36, 2560, 32, 8, 9728, tie_word_embeddings=True), 4.0),
+    "Qwen/Qwen3-1.7B": (sizes("qwen3", 28, 2048, 16, 8, 6144, tie_word_embeddings=True), 1.7),
+    "Qwen/Qwen3-0.6B": (sizes("qwen3", 28, 1024, 16, 8, 3072, tie_word_embeddings=True), 0.6),
+    "Qwen/Qwen2.5-7B": (sizes("qwen2", 28, 3584, 28, 4, 18944, vocab_size=152064), 7.6),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        sizes("llama", 30, 576, 9, 3, 1536, vocab_size=49152, head_dim=64, tie_word_embeddings=True),
+        0.1,
+    ),
+}
+
+
+@pytest.fixture
+def plan(alive, tmp_path):
+    def run(*settings, model=MOE, status=0):
+        (tmp_path / "config.json").write_text(json.dumps(model))
+        found, output, errors = alive("plan", *settings, f"model.path={tmp_path}")
+        assert found == status, errors
+        return json.loads(output) if "--json" in settings else output + errors
+
+    return run
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_every_shipped_recipe_fits_its_gpu(plan, recipe):
+    config = load_config("model.path=Qwen/Qwen3-0.6B" if recipe == "gpu" else "run.seed=0", recipe)
+    model, billions = MODELS[config.model.path]
+    result = plan(recipe, "--json", model=model)
+    assert round(result["parameters"] / 1e9, 1) == billions
+    assert result["fits"] is (None if recipe == "quickstart" else True)
+    if "30b" in recipe:
+        assert result["trainer_gpus"] + result["server_gpus"] == 32
+        assert (config.objective.algorithm, config.objective.clips) == ("gspo", (3e-4, 4e-4))
+        assert config.actor.kernels == "transformer_engine"
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3-8B-Base", "Qwen3-4B", "Qwen2.5-7B"])
+def test_parameter_counts_are_transformers(plan, shared_data, name):
+    config = json.loads((shared_data / "model_configs" / f"{name}.json").read_text())
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    assert plan("--json", model=config)["parameters"] == model.num_parameters()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", [*layout(tensor=2, pipeline=2, expert=2), "model.dtype=bfloat16"]),
+        ("qwen3_moe", [*layout(data=4, expert=2), "model.dtype=bfloat16", "actor.freeze_router=true"]),
+        ("qwen3_moe", layout(tensor=2)),
+        ("qwen3_moe", layout(data=3)),
+        ("llama", [*layout(pipeline=2, data=2), "model.dtype=bfloat16"]),
+    ],
+)
+def test_planned_bytes_are_what_the_fullest_rank_of_each_stage_allocates(tiny, family, settings):
+    folder = tiny(family, head_dim=64, num_hidden_layers=3)
+    config = actor_config(folder, *settings)
+    with ranks(config) as actors:
+        allocated = [rank.allocated_bytes for rank in actors.info]
+    width = config.parallel.tensor * config.parallel.data
+    for stage in range(config.parallel.pipeline):
+        planned = vars(rank_memory(config, read_architecture(folder), stage, 1))
+        fullest = {kind: max(rank[kind] for rank in allocated[stage * width :][:width]) for kind in allocated[0]}
+        assert {kind: planned[kind] for kind in ("weights", "gradients", "optimizer")} == fullest
+
+
+def test_a_run_that_does_not_fit_says_so_with_what_would_help(plan):
+    text = plan("qwen3-30b-a3b-base", "--gpu", "L40S", "rollout.tensor=1")
+    assert "does not fit the l40s" in text
+    assert "The trainer needs" in text
+    assert "Raise rollout.tensor" in text
+
+
+def test_tokens_disk_and_hours_by_hand(plan):
+    rates = "plan.sampled_tokens_per_second=1000", "plan.trained_tokens_per_second=1e18"
+    result = plan("--json", "plan.response_share=1", "run.steps=360", *rates)
+    assert result["tokens"]["sampled"] == 64 * 1024 + 1024 * (2048 + 1024)
+    assert result["hours"] == pytest.approx(result["tokens"]["sampled"] / 10_000)
+    assert result["teacher_calls"] == 256 * 1024
+    assert result["disk"]["checkpoints"] == 3 * 14 * result["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause", "nearest"),
+    [
+        (layout(tensor=3), "does not divide the model's 32 attention heads", "tensor=1 parallel.pipeline=3"),
+        (layout(expert=8, data=4), "does not divide parallel.tensor × parallel.data", "expert=4 parallel.data=4"),
+        (layout(expert=3, data=3), "does not divide the model's 128 experts", "expert=1 parallel.data=3"),
+        (layout(pipeline=64), "only 48 layers", "pipeline=32"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_the_nearest_that_work(plan, settings, cause, nearest):
+    text = plan(*settings, status=2)
+    assert cause in text
+    assert nearest in text
+    for suggestion in text.rpartition("process(es): ")[2].strip(".\n").split("; or "):
+        plan(*suggestion.split())

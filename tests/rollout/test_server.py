@@ -1,0 +1,131 @@
+"""The real vLLM, started and updated as a run does it."""
+
+import asyncio
+import json
+import shutil
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from megatron_alive.config import load_config
+from megatron_alive.launch import processes
+from megatron_alive.launch.site import local_site, visible_gpus
+from megatron_alive.objective.samples import Sample
+from megatron_alive.preflight import preflight
+from megatron_alive.rollout.client import Client
+from megatron_alive.rollout.request import Request
+from megatron_alive.secret import authorization, run_key
+from tests.support.command import babble
+from tests.support.models import load_model, response_logprobs
+from tests.support.ranks import actor_config, export, ranks
+
+pytestmark = pytest.mark.slow
+
+TEMPERATURE = 0.7
+# Long enough to fill blocks of the prefix cache.
+PROMPT = np.arange(100, dtype=np.int32)
+# In float32 the engines differ by about 1e-5, and one update moves these log-probabilities by more than 0.1.
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
+def served(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    source = shutil.copytree(tiny(request.param), folder / "source")
+    (source / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1, "top_p": 0.1}))
+    with ranks(actor_config(source)) as actors:
+        model = export(actors, folder / "export")
+    settings = [f"selfplay.temperature={TEMPERATURE}", "optimizer.lr=1e-2", "rollout.arguments=[--load-format=auto]"]
+    config = load_config(*babble(folder, model), *settings, "prompts.solver.max_tokens=200")
+    (folder / "logs").mkdir()
+    site = local_site(config, visible_gpus())
+    with processes.running(config, preflight(config), site, folder, lambda: None) as (actors, servers):
+        servers.update(lambda _: {})  # Only waits for the server.
+        body = {"prompt": PROMPT.tolist(), "max_tokens": 8, "logprobs": 0, "return_token_ids": True}
+        own = httpx.post(f"{servers.urls[0]}/v1/completions", json=body, headers=authorization(), timeout=120).json()
+
+        def publish(version):
+            servers.update(lambda destination: actors.call("publish", destination, version)[0])
+            state.version = version
+
+        state = SimpleNamespace(actors=actors, url=servers.urls[0], model=model, own=own["choices"][0], publish=publish)
+        publish("start")
+        yield state
+
+
+def generate(served, count, max_tokens=16, stop_ids=()):
+    async def ask():
+        async with Client([served.url], served.version, 64, 120) as client:
+            requests = [Request(PROMPT, max_tokens, TEMPERATURE, seed, stop_ids) for seed in range(count)]
+            return await asyncio.gather(*map(client.generate, requests)), client.cached_tokens
+
+    return asyncio.run(ask())
+
+
+def largest_gap(model, completions):
+    with torch.no_grad():
+        expected = [response_logprobs(model, PROMPT.tolist(), c.ids.tolist(), TEMPERATURE) for c in completions]
+    return max(np.abs(c.logprobs - logprobs.numpy()).max() for c, logprobs in zip(completions, expected, strict=True))
+
+
+def test_vllm_loads_an_export_as_it_is(served):
+    expected = response_logprobs(load_model(served.model), PROMPT.tolist(), served.own["token_ids"])
+    assert served.own["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=TOLERANCE)
+
+
+def test_a_generation_config_with_top_k_does_not_narrow_sampling(served):
+    completions, _ = generate(served, 48, max_tokens=1)
+    assert len({int(completion.ids[0]) for completion in completions}) > 15
+
+
+def test_the_token_that_stops_an_output_is_part_of_it(served):
+    completions, _ = generate(served, 8, max_tokens=100, stop_ids=tuple(range(60)))
+    assert all(c.ids[-1] in (*range(60), 256) and min(c.ids[:-1], default=60) >= 60 for c in completions)
+    assert all(len(c.ids) == len(c.logprobs) and not c.cut_off for c in completions)
+
+
+def test_after_each_update_a_cached_prompt_gets_the_trainers_logprobs(served, tmp_path):
+    generate(served, 1)
+    before = load_model(served.model)
+    for step in (1, 2):
+        completions, cached = generate(served, 4)
+        assert cached > 0
+        samples = [Sample(n % 2, "solver", PROMPT, c.ids, n - 1.5, c.logprobs) for n, c in enumerate(completions)]
+        assert served.actors.train(samples, step)["logprob_gap"] < TOLERANCE / 10
+        served.publish(str(step))
+        after, (completions, _) = load_model(export(served.actors, tmp_path / str(step))), generate(served, 4)
+        assert largest_gap(after, completions) < TOLERANCE
+        assert largest_gap(before, completions) > 100 * TOLERANCE
+        before = after
+
+
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer guess"}])
+def test_every_route_asks_for_the_key(served, headers):
+    routes = httpx.get(f"{served.url}/openapi.json", headers=authorization(), timeout=60).json()["paths"]
+    assert {"/update_weights", "/collective_rpc"} <= routes.keys()
+    with httpx.Client(base_url=served.url, headers=headers) as http:
+        assert {http.request(method, route).status_code for route in routes for method in routes[route]} == {401}
+
+
+def test_nothing_listens_beyond_loopback_or_shows_the_key(served):
+    family = psutil.Process().children(recursive=True)
+    sockets = [c for p in [psutil.Process(), *family] for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+    files = [path for path in served.model.parent.rglob("*") if path.is_file()]
+    assert any(path.name == "server-0.log" for path in files)
+    assert not any(run_key() in " ".join(process.cmdline()) for process in family)
+    assert not any(run_key().encode() in path.read_bytes() for path in files)
+
+
+def test_an_incomplete_update_is_an_error(served):
+    """Last, since it leaves the server without usable weights."""
+    with httpx.Client(base_url=served.url, headers=authorization(), timeout=60) as http:
+        http.post("/pause?mode=wait").raise_for_status()
+        http.post("/start_weight_update", json={}).raise_for_status()
+        answer = http.post("/finish_weight_update", json={"weight_version": "empty"})
+    assert answer.is_error
+    assert "incomplete" in answer.text
