@@ -1,12 +1,14 @@
 """Prints docs/configuration.md from the schema. A test fails when the two differ."""
 
 import json
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megatron_alive.config.recipes import SETTINGS
+from megatron_alive.config.recipes import SETTINGS, settings
+from megatron_alive.launch.cluster import Cluster
 
 INTRODUCTION = """\
 # Configuration
@@ -49,12 +51,17 @@ def meaning(field: FieldInfo) -> str:
     return listed + field.description
 
 
+def print_table(title: str, fields: Iterable[tuple[str, FieldInfo]]) -> None:
+    print(f"\n## {title}\n\n| key | default | meaning |\n|---|---|---|")
+    for key, field in fields:
+        print(f"| `{key}` | {default(field)} | {meaning(field)} |")
+
+
 def main() -> None:
     print(INTRODUCTION)
-    for section, settings in groupby(SETTINGS.items(), key=lambda setting: setting[0].split(".")[0]):
-        print(f"\n## {section}\n\n| key | default | meaning |\n|---|---|---|")
-        for key, field in settings:
-            print(f"| `{key}` | {default(field)} | {meaning(field)} |")
+    for section, fields in groupby(SETTINGS.items(), key=lambda setting: setting[0].split(".")[0]):
+        print_table(section, fields)
+    print_table("The cluster file", settings(Cluster))
     print("\n## Default prompts")
     for key, field in SETTINGS.items():
         if is_long(field.default):

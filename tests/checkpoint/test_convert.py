@@ -185,7 +185,8 @@ def test_a_failed_write_keeps_the_model_that_was_there(convert, copy, tiny, tmp_
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(hf_writer, "save_file", full)
-    assert "No space" in convert("to-hf", tiny("qwen3"), model := copy("llama"), "--overwrite", status=1)
+    model = copy("llama")
+    assert "No space" in convert("to-hf", tiny("qwen3"), model, "--overwrite", status=1)
     assert list(tmp_path.iterdir()) == [model]
     assert_same_bits(model, tiny("llama"))
 

@@ -1,0 +1,30 @@
+# The trainer uses this image's torch, Transformer Engine and Apex. vLLM pins a torch of its own, for which those
+# were not built, so it gets a separate environment. See docs/hardware.md for what has and has not been run.
+ARG BASE=nvcr.io/nvidia/pytorch:26.06-py3
+FROM ${BASE}
+
+WORKDIR /opt/megatron-alive
+COPY requirements.lock .
+RUN pip install --no-cache-dir "$(grep '^uv==' requirements.lock)" \
+    && uv venv --python python3.12 /opt/vllm \
+    && env -u UV_CONSTRAINT -u PIP_CONSTRAINT \
+        uv pip install --no-cache --python /opt/vllm --no-deps --compile-bytecode -r requirements.lock
+# The trainer's side: our dependencies other than torch and vLLM, and what `make test-gpu` needs.
+RUN pip install --no-cache-dir --no-deps "$(grep '^megatron-core==' requirements.lock)" \
+    && pip install --no-cache-dir "$(grep '^transformers==' requirements.lock)" \
+        aiohttp filelock httpx orjson psutil "pydantic>=2.10" pyyaml regex safetensors tqdm hypothesis pytest
+
+COPY . .
+RUN pip install --no-cache-dir --no-deps . && uv pip install --no-cache --python /opt/vllm --no-deps .
+# The wrapper keeps the image's torch and CUDA libraries out of vLLM's way, but not the driver's.
+RUN printf '%s\n' '#!/bin/sh' \
+        'export LD_LIBRARY_PATH=$(echo "$LD_LIBRARY_PATH" | tr : "\n" | grep -E "compat|nvidia/lib|efa|ofi" | paste -sd:)' \
+        'exec /opt/vllm/bin/python "$@"' > /usr/local/bin/vllm-python \
+    && chmod +x /usr/local/bin/vllm-python
+ENV ALIVE_VLLM_PYTHON=/usr/local/bin/vllm-python
+
+# No GPU is present during a build, so the CUDA driver's stub stands in for it.
+RUN mkdir /tmp/stubs && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stubs/libcuda.so.1 \
+    && LD_LIBRARY_PATH="$LD_LIBRARY_PATH:/tmp/stubs" python tools/check_imports.py trainer \
+    && vllm-python tools/check_imports.py server \
+    && rm -r /tmp/stubs

@@ -1,0 +1,98 @@
+"""`alive launch` without a cluster: its checks, its script, and NeMo-Run's local executor."""
+
+import json
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import reference
+from tests.support.command import Command, babble, read_lines, run_command
+
+ROOT = Path(__file__).parents[2]
+ODD = 'it\'s $(touch hacked) `a`; "b" /nemo_run *'
+
+
+@pytest.fixture(autouse=True)
+def private_folders(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("NEMORUN_HOME", str(tmp_path / "nemo"))
+    monkeypatch.chdir(tmp_path)
+
+
+def cluster(folder, **values):
+    (folder / "cluster.yaml").write_text(json.dumps({"account": "a", "job_dir": str(folder / "nemo")} | values))
+    return ["--cluster", folder / "cluster.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"partiton": "x"}, "Did you mean partition?"),
+        ({"account": ""}, "account is not set"),
+        ({"time": 14400}, "needs quotes"),
+        ({"partition": "x\ntouch y"}, "partition is"),
+        ({"job_dir": "/a b"}, "spaces"),
+        ({"environment": {"A;B": "1"}}, "not a variable's name"),
+        ({"environment": {"HF_TOKEN": "hunter2"}}, "Export it in your shell"),
+        ({"ssh": {"host": "127.0.0.1", "user": "me"}}, "must be an absolute path on the cluster"),
+    ],
+)
+def test_mistakes_in_the_cluster_file_and_the_recipe_are_listed_before_submitting(alive, tiny, tmp_path, values, cause):
+    status, _, errors = alive("launch", *babble(tmp_path, tiny("qwen3")), *cluster(tmp_path, **values), "run.step=1")
+    assert status == 2
+    assert cause in errors
+    assert "Did you mean run.steps?" in errors
+    assert "hunter2" not in errors
+
+
+@pytest.mark.slow
+def test_a_dry_run_prints_a_script_in_which_odd_values_stay_text(alive, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("ALIVE_KEY", "a secret of this shell")
+    values = {
+        "environment": {"Odd": ODD},
+        "container_image": "/my images/a.sqsh",
+        "mounts": ["/a b:/a b"],
+        "sbatch": {"qos": "x y"},
+    }
+    settings = "qwen3-30b-a3b-base", f"model.path={tiny('qwen3_moe', max_position_embeddings=9000)}", f"run.dir=/{ODD}"
+    status, script, errors = alive("launch", *settings, *cluster(tmp_path, **values), "--dry-run")
+    assert status == 0, errors
+    lines = script.splitlines()
+    assert {"#SBATCH --nodes=4", "#SBATCH --gpus-per-node=8", "#SBATCH --qos='x y'", "#SBATCH --signal=TERM@300"} <= {
+        *lines
+    }
+    assert {"/my images/a.sqsh"} <= {*shlex.split(next(line for line in lines if line.startswith("srun")))}
+    assert "a secret" not in script
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    assignments = "\n".join(line for line in lines if line.startswith(("export Odd=", "run_dir=")))
+    echoed = subprocess.check_output(["bash", "-c", assignments + '\necho "$Odd"; echo "$run_dir"'], text=True)
+    assert echoed.splitlines() == [ODD, f"/{ODD}"]
+    assert not list(tmp_path.glob("nemo/experiments/*/*"))
+
+
+@pytest.fixture
+def recorded(tiny, tmp_path):
+    reference.write_steps(tmp_path / "recorded", [reference.make_samples(0, documents=1)] * 500)
+    return f"model.path={tiny('qwen3')}", "model.dtype=float32", "run.replay=recorded"
+
+
+@pytest.mark.slow
+def test_a_local_job_has_status_and_logs_and_saves_when_cancelled(alive, recorded, tmp_path):
+    run = tmp_path / "a run"
+    with Command(tmp_path, "launch", *recorded, f"run.dir={run}", *cluster(tmp_path, executor="local")) as command:
+        command.until(lambda: len(read_lines(run / "metrics.jsonl")) > 2)
+        assert "RUNNING" in alive("status", run)[1]
+        assert alive("cancel")[0] == 0
+        assert "The same command resumes" in command.finish(128 + signal.SIGTERM)
+    steps = len(read_lines(run / "metrics.jsonl"))
+    assert f"ENDED with status 143\n{run}: step {steps}, checkpoint step_{steps:06}" in alive("status")[1]
+    assert "step 2/500" in alive("logs")[1]
+
+
+@pytest.mark.slow
+def test_the_laptop_example(recorded, tmp_path):
+    run_command(tmp_path, "nemo-run", ROOT / "examples" / "nemo_run_laptop.py", *recorded, "run.steps=1")
+    assert (tmp_path / "runs/laptop/hf/model.safetensors").exists()

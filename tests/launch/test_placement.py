@@ -1,0 +1,32 @@
+import pytest
+
+from megatron_alive.config import load_config
+from megatron_alive.errors import UserError
+from megatron_alive.launch.cluster import Cluster, Node, place
+from megatron_alive.launch.site import local_site
+
+
+def gpus_of(recipe, count, *settings):
+    config = load_config(recipe, *settings)
+    site = local_site(config, list("abcdefgh"[:count]))
+    return [environment["CUDA_VISIBLE_DEVICES"] for environment in site.trainers + site.servers], site.transport(config)
+
+
+def test_one_machines_gpus_are_split_or_shared():
+    assert gpus_of("8x80gb", 8, "rollout.servers=2", "rollout.tensor=2") == (["a,b,c,d", "e,f", "g,h"], "nccl")
+    assert gpus_of("quickstart", 1) == (["a", "a"], "files")
+    with pytest.raises(UserError, match=r"has 4 GPU.*needs 4.*servers 4"):
+        gpus_of("8x80gb", 4)
+
+
+def test_the_headline_run_takes_two_trainer_nodes_and_two_server_nodes():
+    nodes = place(load_config("qwen3-30b-a3b-base"), Cluster())
+    assert [(len(node.trainer), len(node.servers)) for node in nodes] == [(8, 0), (8, 0), (0, 4), (0, 4)]
+    assert nodes[3].servers[7] == [6, 7]
+
+
+def test_a_server_never_straddles_nodes():
+    config = load_config("quickstart", "parallel.data=3", "rollout.servers=2", "rollout.tensor=4")
+    assert place(config, Cluster()) == [Node([0, 1, 2], {0: [3, 4, 5, 6]}), Node([], {1: [0, 1, 2, 3]})]
+    with pytest.raises(UserError, match=r"do not fill whole nodes.*\n.*stays on one node"):
+        place(config, Cluster(gpus_per_node=2))

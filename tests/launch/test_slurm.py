@@ -1,0 +1,163 @@
+"""`alive launch` on a real Slurm, which runs in namespaces of its own."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megatron_alive.launch.launcher import ensure_launcher
+from tests.launch.test_launch import ROOT
+from tests.support import reference
+from tests.support.command import ALIVE, babble, read_lines, wait_for
+from tests.support.models import load_model
+from tests.support.ranks import layout
+
+pytestmark = pytest.mark.slow
+
+PROGRAMS = {
+    "slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client", "munged": "munge", "ip": "iproute2",
+    "sshd": "openssh-server", "rsync": "rsync", "ps": "procps",
+}  # fmt: skip
+PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+def install_programs():
+    """Without letting Debian start their services, which would listen outside the namespaces."""
+    missing = [package for program, package in PROGRAMS.items() if not shutil.which(program, path=PATH)]
+    if missing and not shutil.which("apt-get"):
+        pytest.skip(f"needs {', '.join(missing)}")
+    if missing:
+        script = 'mount -t tmpfs tmpfs /run && apt-get update && apt-get install --yes --no-install-recommends "$@"'
+        command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh", *missing]
+        environment = os.environ | {"PATH": PATH, "DEBIAN_FRONTEND": "noninteractive", "RUNLEVEL": "1"}
+        subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=True)
+
+
+class Slurm:
+    def __init__(self, home, leader):
+        self.home, self.leader = home, leader
+
+    def run(self, *command, status=0):
+        inside = ["nsenter", "-t", str(self.leader.pid), "--net", "--uts", "--mount", "--pid", f"--wdns={self.home}"]
+        private = {"XDG_STATE_HOME": str(self.home / "state-of-user"), "NEMORUN_HOME": str(self.home / "nemo")}
+        result = subprocess.run(
+            [*inside, *map(str, command)], env=os.environ | private, capture_output=True, text=True, timeout=900
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout
+
+    def launch(self, *settings, **values):
+        cluster = {"account": "a", "gpus_per_node": 0, "time": "01:00:00", "job_dir": str(self.home / "nemo")} | values
+        (self.home / "cluster.yaml").write_text(json.dumps(cluster))
+        output = self.run(ALIVE, "launch", "--cluster", "cluster.yaml", *settings)
+        return re.search(r"Submitted job (\d+)", output)[1], output
+
+    def job(self, job):
+        return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", "-o", job)))
+
+    def until(self, job, condition):
+        def check():
+            state = self.job(job)["JobState"]
+            assert state not in ("FAILED", "CANCELLED", "COMPLETED") or condition(), self.run(ALIVE, "logs", job)
+            if state == "PENDING":  # Slurm holds a requeued job back for two minutes.
+                self.run("sh", "-c", f"scontrol update job={job} StartTime=now || true")
+
+        wait_for(condition, check, interval=0.5)
+
+    def ends_as(self, job, state):
+        self.until(job, lambda: self.job(job)["JobState"] == state)
+        wait_for(lambda: not self.ours())
+        return self.job(job)
+
+    def ours(self):
+        return [p for p in self.leader.children(recursive=True) if "python" in p.name() or "VLLM" in p.name()]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("only root can start Slurm in a private network namespace")
+    install_programs()
+    ensure_launcher()  # There is no network inside.
+    namespaces = ["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    with tempfile.TemporaryDirectory() as home:  # A short path, for Slurm's sockets.
+        command = [*namespaces, "bash", ROOT / "tests/support/slurm.sh", home]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=os.environ | {"PATH": PATH}, **pipes) as daemons:
+            assert daemons.stdout.readline() == b"ready\n"
+            yield Slurm(Path(home), psutil.Process(daemons.pid).children()[0])
+
+
+def test_a_job_on_three_nodes_is_signalled_saves_is_requeued_and_finishes(slurm, tiny, tmp_path):
+    run, steps = tmp_path / "it's a $(run)", 5
+    settings = [*babble(tmp_path, tiny("qwen3_moe")), *layout(expert=2, data=2), f"run.dir={run}", f"run.steps={steps}"]
+    job, _ = slurm.launch(*settings, environment={"ODD": "a 'b' $c"})
+    slurm.until(job, lambda: read_lines(run / "metrics.jsonl"))
+    programs = {}
+    for process in slurm.ours():
+        if kind := {"serve", "-u"} & {*process.cmdline()}:
+            programs[process.environ()["SLURMD_NODENAME"]] = kind.pop(), process.environ()
+    command_lines = " ".join(word for process in slurm.ours() for word in process.cmdline())
+    slurm.run("scancel", "--signal=TERM", job)  # what `--signal=TERM@300` does near the limit
+
+    assert {node: kind for node, (kind, _) in programs.items()} == {"n1": "-u", "n2": "-u", "n3": "serve"}
+    environments = [environment for _, environment in programs.values()]
+    assert {(e["ODD"], e["HF_HUB_OFFLINE"]) for e in environments} == {("a 'b' $c", "1")}
+    assert len({e["TRITON_CACHE_DIR"] for e in environments}) == 3
+    assert all(e["PYTHONPATH"].startswith(str(slurm.home / "nemo")) for e in environments)
+    assert float(environments[0]["ALIVE_JOB_END"]) > psutil.Process().create_time()
+
+    assert slurm.ends_as(job, "COMPLETED")["Restarts"] == "1"
+    metrics = read_lines(run / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, steps + 1))
+    assert all(line["logprob_gap"] < 1e-3 for line in metrics)
+    load_model(run / "hf")
+    assert re.search(
+        r"Got SIGTERM: saving and stopping after step (\d).*Resuming after step \1", slurm.run(ALIVE, "logs"), re.S
+    )
+    assert f"COMPLETED\n{run}: step {steps}" in slurm.run(ALIVE, "status", job)
+
+    (key,) = {environment["ALIVE_KEY"] for environment in environments}
+    assert key not in command_lines
+    files = [path for folder in (run, slurm.home) for path in folder.rglob("*") if path.is_file()]
+    assert [path for path in files if key.encode() in path.read_bytes()] == []
+
+
+@pytest.fixture
+def recorded(tiny, tmp_path):
+    reference.write_steps(tmp_path / "recorded", [reference.make_samples(0, documents=1)] * 500)
+    return f"model.path={tiny('qwen3')}", f"run.replay={tmp_path / 'recorded'}", f"run.dir={tmp_path / 'run'}"
+
+
+def test_two_jobs_without_progress_end_in_failure(slurm, recorded):
+    job, _ = slurm.launch(*recorded, python="/bin/false")
+    assert slurm.ends_as(job, "FAILED")["Restarts"] == "1"
+
+
+def test_a_mistake_that_shows_only_in_the_job_is_not_requeued(slurm, recorded, tmp_path):
+    (tmp_path / "run" / "hf").mkdir(parents=True)
+    job, _ = slurm.launch(*recorded)
+    assert slurm.ends_as(job, "FAILED")["Restarts"] == "0"
+    assert "is no run's folder" in slurm.run(ALIVE, "logs")
+
+
+def test_a_job_submitted_and_cancelled_over_ssh_saves_and_stays_cancelled(slurm, recorded, tmp_path):
+    ssh = {"host": "cluster", "user": "root", "identity": str(slurm.home / "user-key")}
+    job, _ = slurm.launch(*recorded, ssh=ssh, python=str(ALIVE.with_name("python")), job_dir=str(slurm.home / "remote"))
+    slurm.until(job, lambda: read_lines(tmp_path / "run" / "metrics.jsonl"))
+    slurm.run(ALIVE, "cancel", job)
+    assert slurm.ends_as(job, "CANCELLED")["Restarts"] == "0"
+    steps = len(read_lines(tmp_path / "run" / "metrics.jsonl"))
+    assert f"step {steps}, checkpoint step_{steps:06}" in slurm.run(ALIVE, "status")
+
+
+def test_a_smoke_test_resumes_and_projects_the_hours(slurm, recorded, tmp_path):
+    _, output = slurm.launch(*recorded, "--smoke")
+    assert all(words in output for words in ("Resuming after step 1", "peak memory", "usable tasks", "projected hours"))
+    assert not (tmp_path / "run").exists()
