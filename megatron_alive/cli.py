@@ -102,6 +102,7 @@ def exit_status(work: Callable[[], int | None]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except Interrupted as interruption:
+        print(f"Stopped: {interruption}. The same command resumes.", file=sys.stderr)
         return interruption.status
     except KeyboardInterrupt:
         return 130

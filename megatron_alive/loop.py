@@ -102,7 +102,7 @@ def _run_steps(
             shown = example(batch.episodes) or shown
             checkpoints.after_step(actors, progress)
     except Interrupted as interruption:
-        say(f"{interruption}: saving and stopping after step {progress.step}. The same command resumes.")
+        say(f"Saving step {progress.step} and stopping: {interruption}.")
         checkpoints.save(actors, progress)
         raise
     except ServerError:

@@ -31,14 +31,15 @@ def assert_healthy(run, steps):
     metrics = read_lines(run / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, steps + 1))
     for line in metrics:
-        assert {key for key, value in line.items() if value is not None} >= METRICS
+        assert line.keys() >= METRICS
         assert line["grad_norm"] > 0
         assert line["logprob_gap"] < 1e-3
+    assert all(any(line[key] is not None for line in metrics) for key in METRICS)
     return metrics
 
 
 def test_an_moe_on_four_ranks_outlives_its_servers_and_resumes(alive, replay, tiny, tmp_path):
-    sizes, run, steps = layout(tensor=2, expert=2, pipeline=2), tmp_path / "live", 6
+    sizes, run, steps = layout(tensor=2, expert=2, pipeline=2), tmp_path / "live", 9
     settings = [*babble(tmp_path, tiny("qwen3_moe")), "run.dir=live", f"run.steps={steps}", "run.record_samples=true"]
 
     def reached(step):

@@ -48,7 +48,7 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
             "num_moe_experts": model.experts,
             "moe_ffn_hidden_size": model.mlp_size,
             "moe_router_topk": model.active_experts,
-            "moe_router_pre_softmax": not model.renormalise_router,
+            "moe_router_pre_softmax": True,
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "aux_loss" if config.objective.load_balancing else "none",
             "moe_aux_loss_coeff": config.objective.load_balancing,
@@ -62,7 +62,7 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         options["pipeline_model_parallel_layout"] = stages
-    return TransformerConfig(
+    megatron = TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
         num_attention_heads=model.heads,
@@ -95,6 +95,9 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         calculate_per_token_loss=True,
         **options,
     )
+    # Set late: Megatron refuses to renormalise a single expert's weight, but computes it correctly, as 1.
+    megatron.moe_router_pre_softmax = not model.renormalise_router
+    return megatron
 
 
 def build_model(config: Config, model: Architecture, kernels: Kernels, device: torch.device) -> GPTModel:

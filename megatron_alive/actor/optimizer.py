@@ -75,6 +75,7 @@ class Optimizer:
 
 def megatron_settings(config: schema.OptimizerConfig, dtype: torch.dtype) -> OptimizerConfig:
     offload = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "use_precision_aware_optimizer": True}
+    offload["store_param_remainders"] = False  # or a checkpoint would hold halves of master weights
     return OptimizerConfig(
         optimizer="adam",
         lr=config.lr,

@@ -81,7 +81,7 @@ def _drive(submission: Submission) -> None:
         trainers=[{} for node in nodes if node.trainer],
         servers=[{} for node in nodes for _ in node.servers],
         shared_gpus=config.rollout.shared_gpus,
-        ends_at=float(end) if end.isdigit() else None,
+        ends_at=float(end) if end.isdigit() and not submission.smoke else None,
     )
     with _agents(submission):
         for name, phase in _phases(submission).items():

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,9 @@ class Job:
         pid = Path(self.folder, "code", "pid")
         if not pid.exists():  # It is starting, or could not.
             return "STARTING" if time.time() - Path(self.folder).stat().st_mtime < 60 else ""
-        return "RUNNING" if Path(f"/proc/{pid.read_text()}/cwd").resolve() == pid.parent.resolve() else ""
+        with suppress(OSError):  # By its folder too, since another process may have got the number.
+            return "RUNNING" if pid.parent.samefile(f"/proc/{pid.read_text()}/cwd") else ""
+        return ""
 
     def _exit_status(self) -> int | None:
         text = self._shell(f"cd {shlex.quote(self.folder)}/code && ls -v exit-* | tail -n 1 | xargs -r cat")

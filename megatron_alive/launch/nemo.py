@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,9 @@ def _add(experiment: run.Experiment, executor: Any, staged: dict[str, Any]) -> s
     if isinstance(executor, run.SlurmExecutor):
         executor.nodes, executor.gpus_per_node, executor.ntasks_per_node = staged["nodes"], staged["gpus_per_node"], 1
         executor.packager = run.PatternPackager(include_pattern=f"{staged['folder']}/*", relative_path=staged["folder"])
+        # NeMo-Run writes these into the srun line as they are.
+        executor.container_image = executor.container_image and shlex.quote(executor.container_image)
+        executor.container_mounts = [shlex.quote(mount) for mount in executor.container_mounts]
         executor.retries = 0  # NeMo-Run would requeue whether or not the run advances.
     else:
         script = f'cp -R {staged["folder"]} "${{0%/*}}/../code" && cd "${{0%/*}}/../code" || exit\n{script}'

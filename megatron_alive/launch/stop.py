@@ -42,9 +42,9 @@ class Stop:
 
     def check(self, seconds_needed: float = 0) -> None:
         if self._signal:
-            raise Interrupted(f"Got {signal.Signals(self._signal).name}", 128 + self._signal)
+            raise Interrupted(f"got {signal.Signals(self._signal).name}", 128 + self._signal)
         if self._ends_at and time.time() + MARGIN * (seconds_needed + self.save_seconds) > self._ends_at:
-            raise Interrupted("The job's time limit is near", OUT_OF_TIME)
+            raise Interrupted("the job's time limit is near", OUT_OF_TIME)
 
     def check_before_step(self) -> None:
         self.check(self.step_seconds)

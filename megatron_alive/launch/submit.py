@@ -52,7 +52,11 @@ def launch(settings: Sequence[str], cluster_file: str, dry_run: bool, smoke: boo
         answer = json.loads(receipt.read_text())
         if dry_run:
             first, *others = answer["scripts"]
-            print(first, *(f"\n# Each node runs:\n#   {text.strip().replace('\n', '\n#   ')}" for text in others))
+            print(
+                first,
+                *(f"\n# Each node runs:\n#   {text.strip().replace('\n', '\n#   ')}" for text in others),
+                sep="\n",
+            )
             return 0
         job = Job(answer["id"], answer["folder"], staged["run_dir"], cluster.executor, cluster.ssh.model_dump())
         job.remember()

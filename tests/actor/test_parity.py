@@ -105,8 +105,9 @@ def test_kl_importance_weights_and_temperature(assert_parity, tiny, family, algo
     assert_parity(tiny(family), algorithm, *settings, "selfplay.temperature=0.7", *layout(pipeline=2), **options)
 
 
-def test_a_router_that_does_not_renormalise(assert_parity, tiny):
-    assert_parity(tiny("qwen3_moe", norm_topk_prob=False), "gspo")
+@pytest.mark.parametrize("router", [{"norm_topk_prob": False}, {"num_experts_per_tok": 1}])
+def test_routers_that_do_not_renormalise_or_choose_one_expert(assert_parity, tiny, router):
+    assert_parity(tiny("qwen3_moe", **router), "gspo")
 
 
 def test_a_frozen_router(assert_parity, tiny):

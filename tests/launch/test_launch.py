@@ -64,7 +64,9 @@ def test_a_dry_run_prints_a_script_in_which_odd_values_stay_text(alive, tiny, tm
     assert {"#SBATCH --nodes=4", "#SBATCH --gpus-per-node=8", "#SBATCH --qos='x y'", "#SBATCH --signal=TERM@300"} <= {
         *lines
     }
-    assert {"/my images/a.sqsh"} <= {*shlex.split(next(line for line in lines if line.startswith("srun")))}
+    srun = shlex.split(next(line for line in lines if line.startswith("srun")))
+    assert "/my images/a.sqsh" in srun
+    assert srun[srun.index("--container-mounts") + 1].startswith("/a b:/a b,")
     assert "a secret" not in script
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     assignments = "\n".join(line for line in lines if line.startswith(("export Odd=", "run_dir=")))

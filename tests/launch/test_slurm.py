@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -28,12 +29,15 @@ PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 def install_programs():
-    """Without letting Debian start their services, which would listen outside the namespaces."""
+    """Without letting Debian start or enable their services, which would listen outside the namespaces."""
     missing = [package for program, package in PROGRAMS.items() if not shutil.which(program, path=PATH)]
     if missing and not shutil.which("apt-get"):
         pytest.skip(f"needs {', '.join(missing)}")
     if missing:
-        script = 'mount -t tmpfs tmpfs /run && apt-get update && apt-get install --yes --no-install-recommends "$@"'
+        script = """
+            for hidden in /run /etc/systemd/system; do [ ! -d $hidden ] || mount -t tmpfs tmpfs $hidden; done
+            apt-get update && apt-get install --yes --no-install-recommends "$@"
+        """
         command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh", *missing]
         environment = os.environ | {"PATH": PATH, "DEBIAN_FRONTEND": "noninteractive", "RUNLEVEL": "1"}
         subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=True)
@@ -64,11 +68,15 @@ class Slurm:
     def until(self, job, condition):
         def check():
             state = self.job(job)["JobState"]
-            assert state not in ("FAILED", "CANCELLED", "COMPLETED") or condition(), self.run(ALIVE, "logs", job)
+            assert state not in ("FAILED", "CANCELLED", "COMPLETED") or condition(), self.logs(job)
             if state == "PENDING":  # Slurm holds a requeued job back for two minutes.
+                time.sleep(3)  # Its nodes refuse a credential from the second in which they revoked the last.
                 self.run("sh", "-c", f"scontrol update job={job} StartTime=now || true")
 
         wait_for(condition, check, interval=0.5)
+
+    def logs(self, job):
+        return "".join(path.read_text() for path in sorted(self.home.glob(f"**/*-alive_{job}[._]*out")))
 
     def ends_as(self, job, state):
         self.until(job, lambda: self.job(job)["JobState"] == state)
@@ -95,7 +103,7 @@ def slurm():
 
 
 def test_a_job_on_three_nodes_is_signalled_saves_is_requeued_and_finishes(slurm, tiny, tmp_path):
-    run, steps = tmp_path / "it's a $(run)", 5
+    run, steps = tmp_path / "it's a $(run)", 9
     settings = [*babble(tmp_path, tiny("qwen3_moe")), *layout(expert=2, data=2), f"run.dir={run}", f"run.steps={steps}"]
     job, _ = slurm.launch(*settings, environment={"ODD": "a 'b' $c"})
     slurm.until(job, lambda: read_lines(run / "metrics.jsonl"))
@@ -119,7 +127,7 @@ def test_a_job_on_three_nodes_is_signalled_saves_is_requeued_and_finishes(slurm,
     assert all(line["logprob_gap"] < 1e-3 for line in metrics)
     load_model(run / "hf")
     assert re.search(
-        r"Got SIGTERM: saving and stopping after step (\d).*Resuming after step \1", slurm.run(ALIVE, "logs"), re.S
+        r"Saving step (\d) and stopping: got SIGTERM.*Resuming after step \1", slurm.run(ALIVE, "logs"), re.S
     )
     assert f"COMPLETED\n{run}: step {steps}" in slurm.run(ALIVE, "status", job)
 
@@ -138,6 +146,7 @@ def recorded(tiny, tmp_path):
 def test_two_jobs_without_progress_end_in_failure(slurm, recorded):
     job, _ = slurm.launch(*recorded, python="/bin/false")
     assert slurm.ends_as(job, "FAILED")["Restarts"] == "1"
+    assert "\nTwo jobs in a row saved no new step" in slurm.logs(job)
 
 
 def test_a_mistake_that_shows_only_in_the_job_is_not_requeued(slurm, recorded, tmp_path):

@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import tempfile
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,9 @@ def ranks(config):
     def check():
         assert all(process.is_alive() for process in processes)
 
+    if not GPUS:
+        with chdir(Path(__file__).parents[2]):  # or it would not find its module to preload
+            forkserver.ensure_running()
     for process in processes:
         process.start()
     try:
