@@ -12,7 +12,8 @@ RUN pip install --no-cache-dir "$(grep '^uv==' requirements.lock)" \
 # The trainer's side: our dependencies other than torch and vLLM, and what `make test-gpu` needs.
 RUN pip install --no-cache-dir --no-deps "$(grep '^megatron-core==' requirements.lock)" \
     && pip install --no-cache-dir "$(grep '^transformers==' requirements.lock)" \
-        aiohttp filelock httpx orjson psutil "pydantic>=2.10" pyyaml regex safetensors tqdm hypothesis pytest
+        aiohttp datasets filelock httpx openai orjson psutil "pydantic>=2.10" pyyaml regex safetensors tqdm zstandard \
+        hypothesis pytest
 
 COPY . .
 RUN pip install --no-cache-dir --no-deps . && uv pip install --no-cache --python /opt/vllm --no-deps .
@@ -21,7 +22,9 @@ RUN printf '%s\n' '#!/bin/sh' \
         'export LD_LIBRARY_PATH=$(echo "$LD_LIBRARY_PATH" | tr : "\n" | grep -E "compat|nvidia/lib|efa|ofi" | paste -sd:)' \
         'exec /opt/vllm/bin/python "$@"' > /usr/local/bin/vllm-python \
     && chmod +x /usr/local/bin/vllm-python
-ENV ALIVE_VLLM_PYTHON=/usr/local/bin/vllm-python
+# Trainer and servers share an NCCL group, and NCCL refuses peers of another version.
+RUN ln -s "$(ldconfig -p | awk '$1 == "libnccl.so.2" {print $NF; exit}')" /opt/libnccl.so.2
+ENV ALIVE_VLLM_PYTHON=/usr/local/bin/vllm-python VLLM_NCCL_SO_PATH=/opt/libnccl.so.2
 
 # No GPU is present during a build, so the CUDA driver's stub stands in for it.
 RUN mkdir /tmp/stubs && ln -s /usr/local/cuda/lib64/stubs/libcuda.so /tmp/stubs/libcuda.so.1 \

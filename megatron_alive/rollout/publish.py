@@ -2,7 +2,9 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from uuid import uuid4
@@ -11,11 +13,11 @@ import httpx
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.cuda import nccl
 
 from megatron_alive.checkpoint.table import Shape
 from megatron_alive.checkpoint.tensors import buckets
 from megatron_alive.errors import RunError
+from megatron_alive.rollout.nccl import Group
 from megatron_alive.rollout.request import Destination
 from megatron_alive.secret import authorization
 
@@ -28,31 +30,62 @@ class _Calls:
         self.failures: dict[str, str] = {}
 
     def post(
-        self, route: str, body: dict[str, Any] | Callable[[str], Any], meanwhile: Callable[[], Any] = lambda: None
+        self, route: str, body: dict[str, Any] | Callable[[str], Any], collective: Callable[[], None] | None = None
     ) -> None:
-        def call(url: str) -> None:
-            try:
-                response = self._http.post(url + route, json=body(url) if callable(body) else body)
-                if response.is_error:
-                    self.failures[url] = f"{route} answered {response.status_code}: {response.text[:500]}"
-            except httpx.HTTPError as error:
-                self.failures[url] = f"{route} got no answer ({type(error).__name__})"
+        """`collective` is our part in what the route makes the servers do. If anyone fails in it, nobody finishes."""
+        urls = [url for url in self._destination.urls if url not in self.failures]
+        if collective and self.failures:
+            return self._fail_all("another server left the NCCL group")
+        pool = ThreadPoolExecutor(len(urls) + 1)
+        calls: dict[Future[Any], str] = {
+            pool.submit(self._ask, "POST", url, route, body(url) if callable(body) else body): url for url in urls
+        }
+        if collective:
+            calls[pool.submit(collective)] = ""
+        pool.shutdown(wait=False)
+        try:
+            for call in as_completed(calls, self._destination.timeout if collective else None):
+                if error := call.exception():
+                    self.failures |= {calls[call]: str(error)} if calls[call] else {}
+                    if collective:
+                        return self._fail_all(f"the NCCL transfer broke off: {error}")
+        except TimeoutError:
+            self._fail_all(f"the NCCL transfer did not end in {self._destination.timeout:g} s")
 
-        with ThreadPoolExecutor(len(self._destination.urls)) as pool:
-            calls = pool.map(call, [url for url in self._destination.urls if url not in self.failures])
-            if not self.failures:  # A collective would wait for the failed server for ever.
-                meanwhile()
-            list(calls)
+    def restart_update(self, url: str) -> None:
+        """A trainer that died has left an update open. vLLM closes one only when a part of it is malformed."""
+        with suppress(ConnectionError):
+            self._ask("POST", url, "/update_weights", {"update_info": {"abandon": True}})
+        with suppress(ConnectionError):
+            self._ask("POST", url, "/start_weight_update", {})
+            del self.failures[url]
 
-    def world_size(self, url: str) -> int:
-        return int(self._http.get(f"{url}/get_world_size").raise_for_status().json()["world_size"])
+    def workers(self, url: str) -> int:
+        try:
+            return int(self._ask("GET", url, "/get_world_size", None).json()["world_size"])
+        except ConnectionError as error:
+            self.failures[url] = str(error)
+            return 0
+
+    def _ask(self, method: str, url: str, route: str, body: Any) -> httpx.Response:
+        try:
+            response = self._http.request(method, url + route, json=body)
+        except httpx.HTTPError as error:
+            raise ConnectionError(f"{route} got no answer ({type(error).__name__})") from None
+        if response.is_error:
+            raise ConnectionError(f"{route} answered {response.status_code}: {response.text[:500]}")
+        return response
+
+    def _fail_all(self, reason: str) -> None:
+        for url in self._destination.urls:
+            self.failures.setdefault(url, reason)
 
 
 class Publisher:
     def __init__(self, expected: dict[str, Shape], device: torch.device) -> None:
         self._expected, self._device = expected, device
         self._joined: Destination | None = None
-        self._communicator: Any = None
+        self._group: Group | None = None
 
     def publish(self, tensors: Iterator[tuple[str, Tensor]], destination: Destination, version: str) -> dict[str, str]:
         """Returns why, for each server that did not take the weights."""
@@ -62,18 +95,17 @@ class Publisher:
                 self._join(calls, destination)
             calls.post("/pause?mode=wait&clear_cache=true", {})  # Cached prefixes are the old weights'.
             calls.post("/start_weight_update", {})
+            for url in [url for url, reason in calls.failures.items() if "already active" in reason]:
+                calls.restart_update(url)
             sent: dict[str, Shape] = {}
             for bucket in buckets(tensors, destination.bucket_bytes):
                 sent |= {name: tuple(tensor.shape) for name, tensor in bucket.items()}
                 if destination.transport == "files":
                     self._send_file(calls, bucket, destination)
-                elif not calls.failures:
+                else:
                     self._broadcast(calls, bucket)
             if wrong := [name for name, shape in self._expected.items() if sent.get(name) != shape]:
                 raise RunError(f"The weight update is incomplete: it lacks {len(wrong)} tensors, such as {wrong[0]}.")
-            if destination.transport == "nccl" and calls.failures:
-                # One group carries the weights to all servers, so the others' updates are unfinished too.
-                calls.failures = dict.fromkeys(destination.urls, "another server left the NCCL group") | calls.failures
             calls.post("/finish_weight_update", {"weight_version": version})
             calls.post("/resume", {})
         self._joined = None if calls.failures else destination
@@ -85,19 +117,19 @@ class Publisher:
             calls.post(route, {"init_info": {"names": list(self._expected)}})
             return
         # By unique id: it needs no vLLM in this environment, and vLLM's other rendezvous unpickles what it receives.
-        *offsets, world = accumulate(map(calls.world_size, destination.urls), initial=1)
-        unique_id = nccl.unique_id()
-        group = {"world_size": world, "nccl_unique_id_b64": base64.b64encode(unique_id).decode(), "packed": False}
+        self._leave()
+        self._group = Group(self._device)
+        *offsets, world = accumulate(map(calls.workers, destination.urls), initial=1)
+        info = {"world_size": world, "nccl_unique_id_b64": base64.b64encode(self._group.unique_id).decode()}
 
-        def enter() -> None:
-            self._communicator = nccl.init_rank(world, unique_id, 0)
-            # Each of vLLM's workers opens with this very call.
-            nccl.all_reduce([torch.zeros(1, device=self._device)], comms=[self._communicator])
-            torch.cuda.synchronize()
+        def body(url: str) -> dict[str, Any]:
+            return {"init_info": info | {"rank_offset": offsets[destination.urls.index(url)], "packed": False}}
 
-        calls.post(
-            route, lambda url: {"init_info": group | {"rank_offset": offsets[destination.urls.index(url)]}}, enter
-        )
+        calls.post(route, body, partial(self._group.join, world))
+
+    def _leave(self) -> None:
+        if self._group:
+            self._group.abort()
 
     def _send_file(self, calls: _Calls, bucket: dict[str, Tensor], destination: Destination) -> None:
         # A new name each time, or a network file system could serve the last bucket from its cache.
@@ -109,14 +141,12 @@ class Publisher:
             path.unlink(missing_ok=True)
 
     def _broadcast(self, calls: _Calls, bucket: dict[str, Tensor]) -> None:
-        def send() -> None:
-            for tensor in bucket.values():
-                nccl.broadcast([tensor], root=0, comms=[self._communicator])
-            torch.cuda.synchronize()
-
+        assert self._group
         listing = {
             "names": list(bucket),
             "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
             "shapes": [list(tensor.shape) for tensor in bucket.values()],
         }
-        calls.post("/update_weights", {"update_info": listing}, send)
+        calls.post("/update_weights", {"update_info": listing}, partial(self._group.broadcast, list(bucket.values())))
+        if calls.failures:  # At once, since a kernel that waits for a dead peer can block the allocator.
+            self._leave()

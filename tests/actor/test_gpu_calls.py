@@ -1,6 +1,6 @@
 """The trainer's calls that only a GPU can run, checked as far as the pinned packages import without one."""
 
-import inspect
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -29,10 +29,10 @@ def test_transformer_engines_layers_are_asked_for_by_names_that_megatron_has(tin
     from megatron.core.transformer import transformer_config as megatron_config
     from megatron.core.transformer.moe import moe_utils
 
-    from megatron_alive.actor.model import Kernels, transformer_config
+    from megatron_alive.actor.model import Kernels, build_model, transformer_config
 
-    build = gpt_layer_specs.get_gpt_layer_with_transformer_engine_submodules
-    inspect.signature(build).bind(num_experts=8, qk_layernorm=True, moe_grouped_gemm=True)
+    name = "get_gpt_layer_with_transformer_engine_submodules"
+    monkeypatch.setattr(gpt_layer_specs, name, create_autospec(getattr(gpt_layer_specs, name), side_effect=LookupError))
     # Megatron's config checks that these were imported.
     for name in [
         name
@@ -42,7 +42,10 @@ def test_transformer_engines_layers_are_asked_for_by_names_that_megatron_has(tin
         monkeypatch.setattr(moe_utils, name, object())
     folder = tiny("qwen3_moe", num_hidden_layers=3)
     config = actor_config(folder, "model.dtype=bfloat16", "actor.recompute=true", *layout(2, 2, 4, 2))
-    built = transformer_config(config, read_architecture(folder), Kernels(transformer_engine=True, apex=True))
+    arguments = config, read_architecture(folder), Kernels(transformer_engine=True, apex=True)
+    with pytest.raises(LookupError):  # and not the TypeError of a wrong call
+        build_model(*arguments, torch.device("cpu"))
+    built = transformer_config(*arguments)
     assert isinstance(built, megatron_config.TransformerConfig)
     assert built.moe_grouped_gemm and built.gradient_accumulation_fusion and built.moe_router_dtype == "fp32"
 

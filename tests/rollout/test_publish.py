@@ -1,6 +1,8 @@
 """The order and form of a weight update. Without GPUs NCCL cannot run, so its calls are held to their signatures."""
 
+import ctypes
 import json
+import threading
 from pathlib import Path
 from unittest.mock import create_autospec
 
@@ -10,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_alive.errors import RunError
-from megatron_alive.rollout import publish
+from megatron_alive.rollout import nccl, publish
 from megatron_alive.rollout.request import Destination
 
 TENSORS = {f"layer.{n}": torch.full((4, 4), float(n)) for n in range(5)}
@@ -26,12 +28,14 @@ def send(monkeypatch, tmp_path):
         if path := body.get("update_info", {}).get("path"):
             body = {"names": list(load_file(path)), "waiting": len(list(Path(path).parent.iterdir()))}
         calls.append((request.url.port, request.url.path, body))
-        return httpx.Response(200, json={"world_size": request.url.port})
+        status = 500 if (request.url.port, request.url.path) == (2, run.failing) else 200
+        return httpx.Response(status, json={"world_size": request.url.port})
 
-    def run(transport, tensors=TENSORS):
+    def run(transport, tensors=TENSORS, failing=None):
+        run.failing = failing
         destination = Destination(("http://127.0.0.1:2", "http://127.0.0.1:4"), 0, transport, 128, tmp_path, 1)
         publisher = publish.Publisher(dict.fromkeys(TENSORS, (4, 4)), torch.device("cpu"))
-        assert publisher.publish(iter(tensors.items()), destination, "7") == {}
+        return publisher.publish(iter(tensors.items()), destination, "7")
 
     monkeypatch.setattr(httpx, "Client", lambda **_: client(transport=httpx.MockTransport(answer)))
     run.calls = calls
@@ -39,7 +43,7 @@ def send(monkeypatch, tmp_path):
 
 
 def test_weights_go_in_bounded_buckets_one_at_a_time_while_the_server_is_paused(send):
-    send("files")
+    assert send("files") == {}
     own = [(route, body) for port, route, body in send.calls if port == 2]
     assert [route for route, _ in own] == [
         "/init_weight_transfer_engine", "/pause", "/start_weight_update", *["/update_weights"] * 3,
@@ -54,25 +58,62 @@ def test_a_stream_that_lacks_a_tensor_is_never_finished(send):
     assert "/finish_weight_update" not in {route for _, route, _ in send.calls}
 
 
+def test_a_server_that_fails_is_left_out_and_the_others_finish(send):
+    assert list(send("files", failing="/update_weights")) == ["http://127.0.0.1:2"]
+    assert [port for port, route, _ in send.calls if route == "/finish_weight_update"] == [4]
+
+
+@pytest.fixture
+def group(monkeypatch):
+    kind = create_autospec(nccl.Group)
+    kind.return_value.unique_id = bytes(range(128))
+    monkeypatch.setattr(publish, "Group", kind)
+    return kind.return_value
+
+
+@pytest.mark.parametrize("failing", ["/get_world_size", "/init_weight_transfer_engine", "/update_weights", None])
+def test_a_collective_that_would_wait_for_ever_is_abandoned_and_all_servers_count_as_lost(send, group, failing):
+    aborted = threading.Event()
+    group.abort.side_effect = aborted.set
+    (group.join if "init" in str(failing) else group.broadcast).side_effect = lambda _: aborted.wait()
+    assert len(send("nccl", failing=failing)) == 2
+    assert aborted.is_set()
+    assert "/finish_weight_update" not in {route for _, route, _ in send.calls}
+
+
 @pytest.mark.slow
-def test_the_nccl_calls_and_messages_are_those_of_torch_and_vllm(send, monkeypatch):
+def test_the_messages_are_those_of_vllms_nccl_engine(send, group):
     from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine as Engine
 
-    nccl = create_autospec(torch.cuda.nccl)
-    nccl.unique_id.return_value = bytes(range(128))
-    monkeypatch.setattr(publish, "nccl", nccl)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    send("nccl")
-
+    assert send("nccl") == {}
     joins = {port: Engine.init_info_cls(**body["init_info"]) for port, _, body in send.calls if "init_info" in body}
     assert {port: (join.rank_offset, join.world_size) for port, join in joins.items()} == {2: (1, 7), 4: (3, 7)}
     assert joins[2].nccl_unique_id_bytes == bytes(range(128))
-    nccl.init_rank.assert_called_once_with(7, bytes(range(128)), 0)
+    group.join.assert_called_once_with(7)
     updates = [
         Engine.update_info_cls(**b["update_info"]) for port, _, b in send.calls if port == 4 and "update_info" in b
     ]
+    sent = [tensor for call in group.broadcast.call_args_list for tensor in call.args[0]]
     announced = [name for update in updates for name in update.names]
     assert announced == list(TENSORS)
-    assert all(
-        call.args[0][0] is TENSORS[name] for call, name in zip(nccl.broadcast.call_args_list, announced, strict=True)
-    )
+    assert all(tensor is TENSORS[name] for tensor, name in zip(sent, announced, strict=True))
+
+
+@pytest.mark.slow
+def test_our_binding_of_nccl_is_vllms_and_reaches_the_real_library():
+    from vllm.distributed.device_communicators import pynccl_wrapper as theirs
+
+    functions = {function.name: function.argtypes for function in theirs.NCCLLibrary.exported_functions}
+    for name, arguments in nccl.SIGNATURES.items():
+        assert list(map(ctypes.sizeof, arguments)) == list(map(ctypes.sizeof, functions[name]))
+    assert {dtype: theirs.ncclDataTypeEnum.from_torch(dtype) for dtype in nccl.DTYPES} == nccl.DTYPES
+    assert theirs.ncclRedOpTypeEnum.ncclSum == nccl.SUM
+
+    nccl.call("ncclGetVersion", version := ctypes.c_int())
+    assert version.value > 22000
+    # Arguments that NCCL itself rejects, so that every call gets past ctypes but needs no GPU.
+    with pytest.raises(RuntimeError, match="ncclCommInitRank failed"):
+        nccl.call("ncclCommInitRank", ctypes.c_void_p(), 0, nccl.UniqueId(), 0)
+    for name in ("ncclAllReduce", "ncclBroadcast"):
+        with pytest.raises(RuntimeError, match="invalid argument"):
+            nccl.call(name, 2**40, 2**40, 1, 7, 0, ctypes.c_void_p(), 0)

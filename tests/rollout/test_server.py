@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from megatron_alive.config import load_config
+from megatron_alive import load_config
 from megatron_alive.launch import processes
 from megatron_alive.launch.site import local_site, visible_gpus
 from megatron_alive.objective.samples import Sample
@@ -52,7 +52,9 @@ def served(request, tiny, tmp_path_factory):
             servers.update(lambda destination: actors.call("publish", destination, version)[0])
             state.version = version
 
-        state = SimpleNamespace(actors=actors, url=servers.urls[0], model=model, own=own["choices"][0], publish=publish)
+        state = SimpleNamespace(
+            actors=actors, servers=servers, url=servers.urls[0], model=model, own=own["choices"][0], publish=publish
+        )
         publish("start")
         yield state
 
@@ -121,11 +123,17 @@ def test_nothing_listens_beyond_loopback_or_shows_the_key(served):
     assert not any(run_key().encode() in path.read_bytes() for path in files)
 
 
-def test_an_incomplete_update_is_an_error(served):
-    """Last, since it leaves the server without usable weights."""
+def test_an_incomplete_update_is_an_error(served, tmp_path):
     with httpx.Client(base_url=served.url, headers=authorization(), timeout=60) as http:
         http.post("/pause?mode=wait").raise_for_status()
         http.post("/start_weight_update", json={}).raise_for_status()
         answer = http.post("/finish_weight_update", json={"weight_version": "empty"})
     assert answer.is_error
     assert "incomplete" in answer.text
+
+    # The next publish mends that, and an update that a dead trainer left open.
+    httpx.post(f"{served.url}/start_weight_update", json={}, headers=authorization())
+    url = served.url
+    served.publish("mended")
+    assert served.servers.urls == (url,)
+    assert largest_gap(load_model(export(served.actors, tmp_path / "hf")), generate(served, 2)[0]) < TOLERANCE
