@@ -12,15 +12,19 @@ $(READY): requirements.lock pyproject.toml setup.py tools/setup.sh
 quickstart: setup
 	$(BIN)/alive train quickstart
 
+# Two workers of one thread each: most of the time goes on starting processes, which threads do not hasten.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # Inside the container image: make test-gpu BIN=/usr/local/bin READY=
 test-gpu: $(READY)
-	$(BIN)/pytest -m parity tests/actor
+	$(BIN)/pytest -m parity tests/actor tests/checkpoint
+	$(BIN)/pytest tests/rollout/test_server.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,12 +1,26 @@
 """ALIVE training on Megatron-Core and vLLM. The public names are those in `__all__`, and `launch.nemo.add_training`."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_alive.config.recipes import load_config
+    from megatron_alive.config.schema import Config
+    from megatron_alive.corpus.document import Document
+    from megatron_alive.errors import RunError, UserError
+    from megatron_alive.loop import train
 
 __version__ = "0.1.0"
-__all__ = ["Config", "RunError", "UserError", "load_config", "train"]
+__all__ = ["Config", "Document", "RunError", "UserError", "load_config", "train"]
 
-_HOMES = {"Config": "config", "RunError": "errors", "UserError": "errors", "load_config": "config", "train": "loop"}
+_HOMES = {
+    "Config": "config.schema",
+    "Document": "corpus.document",
+    "RunError": "errors",
+    "UserError": "errors",
+    "load_config": "config.recipes",
+    "train": "loop",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -63,7 +63,10 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu", help="check that it fits this GPU, such as h100")
     plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     corpus = _command(group, commands.corpus, "Print a corpus's documents as training reads them, before chunking.")
-    corpus.add_argument("file", metavar="FILE")
+    corpus.add_argument("file", metavar="FILE", help="a file, folder, glob or hub dataset; or a recipe, for its corpus")
+    corpus.add_argument("--stats", action="store_true", help="print the chunks, the epochs and the files left out")
+    warmup = _command(group, commands.warmup, "Run one stage of the critique warm-up.")
+    warmup.add_argument("stage", choices=["generate", "review", "train"])
     convert = group.add_parser("convert", help="Convert, compare and upcycle models.")
     _add_conversions(convert.add_subparsers(required=True, metavar="ACTION"))
     serve = _command(group, commands.serve, "Run a vLLM server for rollout.urls.")
@@ -74,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument("--cluster", required=True, metavar="FILE", help="a cluster file, or `local`")
     launch.add_argument("--dry-run", action="store_true", help="print the batch script and submit nothing")
     launch.add_argument("--smoke", action="store_true", help="rehearse for two steps, and project the hours")
-    for subparser in (train, plan, corpus, serve, prepare, launch):
+    for subparser in (train, plan, corpus, warmup, serve, prepare, launch):
         subparser.add_argument("settings", nargs="*", metavar="RECIPE | key=value", help=SETTINGS_HELP)
     _add_job_commands(group)
     _command(group, commands.setup, "Build vLLM's CPU kernels now, if this machine needs them.")

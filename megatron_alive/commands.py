@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
-from megatron_alive.config.recipes import load_config, read_config
+from megatron_alive.config.recipes import SETTINGS, load_config, read_config, shipped_recipes
 from megatron_alive.errors import UserError
 
 
@@ -28,12 +28,30 @@ def plan(arguments: Namespace) -> None:
 
 
 def corpus(arguments: Namespace) -> None:
-    from megatron_alive.corpus.jsonl import JsonLines
+    from megatron_alive.corpus.describe import document_lines, statistics
 
-    config = load_config("model.path=unused", *arguments.settings)
-    for _, text in JsonLines(arguments.file, config.data.column):
-        if text.strip():
-            sys.stdout.buffer.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
+    first = arguments.file
+    is_setting = first.partition("=")[0] in SETTINGS or first.endswith((".yaml", ".yml"))
+    if is_setting or (first in shipped_recipes() and not os.path.lexists(first)):
+        settings = [first, *arguments.settings]
+    else:
+        settings = [*arguments.settings, f"data.path={first}", "data.sources=[]"]
+    config, problems = read_config(settings)
+    if problems := [problem for problem in problems if not problem.startswith("model.path is not set")]:
+        raise UserError(*problems)
+    for line in (statistics if arguments.stats else document_lines)(config):
+        sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
+
+
+def warmup(arguments: Namespace) -> None:
+    from megatron_alive.loop import train_at
+    from megatron_alive.warmup import review
+
+    settings = [*arguments.settings, f"teacher.stage={'generate' if arguments.stage == 'generate' else 'train'}"]
+    if arguments.stage == "review":
+        review(load_config(*settings))
+    else:
+        train_at(None, *read_config(settings))
 
 
 def setup(_: Namespace) -> None:
@@ -83,8 +101,8 @@ def prepare(arguments: Namespace) -> None:
     from megatron_alive.preflight import preflight
 
     inputs = preflight(*read_config(arguments.settings))
-    chunks = f", and the corpus gives {len(inputs.corpus)} chunks" if inputs.corpus else ""
-    print(f"The model is in {inputs.folder}{chunks}. A job needs no network now.")
+    documents = sum(index.summary.documents for index in inputs.corpus.indexes) if inputs.corpus else 0
+    print(f"The model is in {inputs.folder}, and the corpus has {documents:,} documents. A job needs neither fetched.")
 
 
 def launch(arguments: Namespace) -> int:

@@ -1,23 +1,32 @@
-"""Where a step's samples come from: live self-play, or a recording."""
+"""Where a step's samples come from: live self-play, a staged warm-up, or a recording."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from megatron_alive.actor.group import ActorGroup, Metrics
+from megatron_alive.actor.group import Metrics
 from megatron_alive.checkpoint.history import Progress
+from megatron_alive.config.phases import Phase, phase
 from megatron_alive.config.schema import Config
 from megatron_alive.errors import ServerError
 from megatron_alive.objective.samples import Sample
-from megatron_alive.preflight import Inputs
+from megatron_alive.policy import Policy
 from megatron_alive.report.samples import read_samples, sample_file
 from megatron_alive.rollout.client import Client, ServersLost
-from megatron_alive.rollout.servers import ATTEMPTS, Servers
+from megatron_alive.rollout.servers import ATTEMPTS
+from megatron_alive.selfplay.casting import Cast, choose_parts
 from megatron_alive.selfplay.episode import Episode
+from megatron_alive.selfplay.filling import fill_step
 from megatron_alive.selfplay.metrics import selfplay_metrics
 from megatron_alive.selfplay.play import SelfPlay
+from megatron_alive.selfplay.sampler import Sampler
+from megatron_alive.teacher.checks import Watch, check_distilled
+from megatron_alive.teacher.endpoint import IN_FLIGHT, Endpoint
+from megatron_alive.teacher.replies import Replies
+from megatron_alive.teacher.staged import Staged
 
 
 @dataclass(frozen=True)
@@ -36,9 +45,16 @@ class Source(Protocol):
         """For the step after `progress`."""
 
 
+def open_source(config: Config, policies: Sequence[Policy], run: Path, check: Callable[[], None]) -> Source:
+    if config.run.replay:
+        return Replay(Path(config.run.replay), max(policy.inputs.model.vocabulary for policy in policies))
+    live = Live(config, policies, run, check)
+    return AfterStages(config, Staged(config, run), policies[0], live) if config.teacher.stage == "train" else live
+
+
 class Replay:
-    def __init__(self, config: Config, inputs: Inputs) -> None:
-        self._run, self._vocabulary = Path(config.run.replay), inputs.model.vocabulary
+    def __init__(self, run: Path, vocabulary: int) -> None:
+        self._run, self._vocabulary = run, vocabulary
 
     def publish(self, step: int) -> None:
         pass
@@ -47,48 +63,107 @@ class Replay:
         return Batch(read_samples(sample_file(self._run, progress.step + 1), self._vocabulary))
 
 
-class Live:
-    def __init__(
-        self, config: Config, inputs: Inputs, actors: ActorGroup, servers: Servers, check: Callable[[], None]
-    ) -> None:
-        assert inputs.prompts and inputs.corpus
-        self._config, self._actors, self._servers, self._check = config, actors, servers, check
-        self._prompts, self._corpus, self._context = inputs.prompts, inputs.corpus, inputs.context
+class AfterStages:
+    """The warm-up's steps come from its files, and the rest from self-play."""
+
+    def __init__(self, config: Config, staged: Staged, policy: Policy, live: Source) -> None:
+        assert policy.inputs.prompts
+        self._staged, self._prompts, self._live = staged, policy.inputs.prompts, live
+        self._documents = config.selfplay.records_per_step
 
     def publish(self, step: int) -> None:
-        self._version = str(step)
-        self._servers.update(lambda destination: self._actors.call("publish", destination, self._version)[0])
+        if step + 1 not in self._staged.steps:
+            self._live.publish(step)
 
     def gather(self, progress: Progress) -> Batch:
-        documents = self._corpus.documents(progress.documents, self._config.selfplay.documents_per_step)
+        if progress.step + 1 not in self._staged.steps:
+            return self._live.gather(progress)
+        samples, metrics = self._staged.samples(progress.step + 1, self._prompts)
+        return Batch(samples, self._documents, [], metrics)
+
+
+class Live:
+    """With `staged`, the teacher's questions are written down there instead of asked."""
+
+    def __init__(
+        self,
+        config: Config,
+        policies: Sequence[Policy],
+        run: Path,
+        check: Callable[[], None],
+        staged: Staged | None = None,
+    ) -> None:
+        self._config, self._policies, self._check, self._staged = config, policies, check, staged
+        self._watch = Watch()
+        self._replies = {name: Replies(run / "replies" / f"{name}.jsonl") for name in ("teacher", "constructor")}
+
+    def publish(self, step: int) -> None:
+        for policy in self._policies:
+            policy.publish(step)
+
+    def gather(self, progress: Progress) -> Batch:
         for attempt in range(ATTEMPTS):
             if attempt:
                 self.publish(progress.step)
+            if self._staged:
+                self._staged.forget()
             try:
-                episodes, cached = asyncio.run(self._play(documents, progress.step + 1))
+                return asyncio.run(self._watched(phase(self._config, progress.step + 1), progress.documents))
             except ServersLost:
                 continue
-            samples = [sample for index, episode in enumerate(episodes) for sample in episode.samples(index)]
-            return Batch(samples, len(documents), episodes, selfplay_metrics(episodes) | {"tokens/cached": cached})
-        url, reason = next(iter(self._servers.lost.items()))
-        raise ServerError(
-            f"Every server was lost {ATTEMPTS} times in one step. The last time at {url}, {reason}. See logs/."
-        )
+        url, reason = next(lost for policy in self._policies if policy.servers for lost in policy.servers.lost.items())
+        raise ServerError(f"Every server was lost {ATTEMPTS} times in one step; at {url}, {reason}. See logs/.")
 
-    async def _play(self, documents: list[str], step: int) -> tuple[list[Episode], int]:
-        config = self._config
-        client = Client(self._servers.urls, self._version, config.rollout.max_requests, config.rollout.timeout_seconds)
-        self._servers.lost = client.lost
-        async with client:
-            selfplay = SelfPlay(config.selfplay, self._prompts, client.generate, self._context)
-            playing = asyncio.create_task(selfplay.play(documents, config.run.seed, step))
+    async def _watched(self, now: Phase, first_document: int) -> Batch:
+        async with AsyncExitStack() as stack:
+            playing = asyncio.create_task(self._play(stack, now, first_document))
             try:
                 while not (await asyncio.wait([playing], timeout=0.25))[0]:
                     self._check()
-                    self._actors.check()
-                return playing.result(), client.cached_tokens
+                    for actors in filter(None, (policy.actors for policy in self._policies)):
+                        actors.check()
+                return playing.result()
             finally:
-                others = asyncio.all_tasks() - {asyncio.current_task()}
+                others = {t for t in asyncio.all_tasks() if t.get_name() != IN_FLIGHT} - {asyncio.current_task()}
                 for task in others:
                     task.cancel()
                 await asyncio.gather(*others, return_exceptions=True)
+
+    async def _play(self, stack: AsyncExitStack, now: Phase, first_document: int) -> Batch:
+        config, corpus = self._config, self._policies[0].inputs.corpus
+        assert corpus
+        clients = [await stack.enter_async_context(self._client(policy)) for policy in self._policies]
+        samplers = [self._sampler(policy, client) for policy, client in zip(self._policies, clients, strict=True)]
+        teacher, external = [
+            await stack.enter_async_context(Endpoint(name, getattr(config, name), replies))
+            for name, replies in self._replies.items()
+        ]
+        cast = Cast(samplers[0], samplers[-1], teacher.ask, external.ask)
+        parts = choose_parts(config, now, cast, self._staged.note if self._staged else None)
+        selfplay, size = SelfPlay(config.selfplay, cast.policy, parts), config.selfplay.records_per_step
+
+        async def play_round(first: int) -> list[Episode]:
+            return await selfplay.play(corpus.documents(first_document + first, size), config.run.seed, now.step, first)
+
+        episodes, samples = await fill_step(play_round, now.terms, config)
+        attempts = [solution.attempt for episode in episodes for task in episode.tasks for solution in task.solutions]
+        reviews = [a.score is not None for a in attempts if a.review and a.review.author == "teacher"]
+        self._watch.check(reviews, teacher)
+        if "distill" in now.terms:
+            check_distilled(sum(sample.term == "distill" for sample in samples), sum(reviews))
+        if external.counts and not any(task.output.text for episode in episodes for task in episode.tasks):
+            raise ServerError(f"The constructor's endpoint wrote nothing in a whole step; {external.last_refusal}")
+        metrics = selfplay_metrics(episodes) | teacher.metrics() | external.metrics()
+        metrics |= {"documents": len(episodes), "tokens/cached": sum(client.cached_tokens for client in clients)}
+        return Batch(samples, len(episodes), episodes, metrics)
+
+    def _client(self, policy: Policy) -> Client:
+        rollout, servers = self._config.rollout, policy.servers
+        client = Client(servers.urls if servers else (), policy.version, rollout.max_requests, rollout.timeout_seconds)
+        if servers:
+            servers.lost = client.lost
+        return client
+
+    def _sampler(self, policy: Policy, client: Client) -> Sampler:
+        assert policy.inputs.prompts
+        return Sampler(policy.inputs.prompts, policy.inputs.context, self._config.selfplay.temperature, client.generate)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_alive.checkpoint.architecture import Architecture, read_architecture
@@ -10,27 +10,30 @@ from megatron_alive.checkpoint.hf_index import index_hf
 from megatron_alive.checkpoint.locate import ASSETS, locate_model
 from megatron_alive.checkpoint.manifest import is_megatron, read_manifest
 from megatron_alive.config.layout import model_problems
-from megatron_alive.config.rules import prompt_problems
+from megatron_alive.config.phases import warmup_steps
+from megatron_alive.config.rules import missing_endpoints, prompt_problems
 from megatron_alive.config.schema import Config
-from megatron_alive.corpus.jsonl import JsonLines
+from megatron_alive.corpus.source import open_sources
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.errors import UserError, collecting
-from megatron_alive.report.samples import recorded_steps
+from megatron_alive.report.samples import recorded_steps, staged_steps
 from megatron_alive.selfplay.lengths import context_problems
+from megatron_alive.selfplay.plugins import load_plugin
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config
     folder: Path
     model: Architecture
-    steps: int
-    fingerprints: dict[str, str]
     # For a live run:
     context: int = 0
     prompts: Prompts | None = None
     corpus: Corpus | None = None
+    second: "Inputs | None" = None  # the model that constructs, if that is another
+    fingerprints: dict[str, str] = field(default_factory=dict)
 
 
 def open_prompts(config: Config, folder: Path, model: Architecture) -> tuple[Prompts, int]:
@@ -48,37 +51,64 @@ def open_prompts(config: Config, folder: Path, model: Architecture) -> tuple[Pro
 
 
 def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
-    """Without the weights, and without reading the corpus beyond its start."""
-    problems = list(known_problems)
-    steps, context, model, prompts = config.run.steps, 0, None, None
-    if config.model.path:
-        with collecting(problems):
-            folder = locate_model(config.model.path, ASSETS)
-            model = read_architecture(folder)
-            problems += model_problems(config, model)
+    """Without the weights, and without reading any file of the corpus beyond its start."""
+    if config.teacher.stage == "live" and warmup_steps(config) and staged_steps(Path(config.run.dir).expanduser()):
+        config = config.changed("teacher", stage="train")  # or its reviews would be bought again
+    problems, inputs, second = [*known_problems, *missing_endpoints(config)], None, None
     with collecting(problems):
         if config.run.replay:
-            steps = recorded_steps(config.run)
+            config = config.changed("run", steps=recorded_steps(config.run))
         else:
-            next(iter(JsonLines(config.data.path, config.data.column)), None)
-    if model and not config.run.replay and not any(prompt_problems(config.prompts)):
+            for source in open_sources(config.data):
+                source.check_columns()
+    for name in (config.selfplay.constructor, config.selfplay.matcher):
+        with collecting(problems):
+            if ":" in name and not config.run.replay:
+                load_plugin(name)
+    if config.model.path:
+        with collecting(problems):
+            inputs = _open_model(config)
+        with collecting(problems):
+            second = _open_model(other) if (other := config.second()) else None
+    if problems:
+        raise UserError(*dict.fromkeys(problems))
+    assert inputs
+    return replace(inputs, second=second)
+
+
+def _open_model(config: Config) -> Inputs:
+    folder = locate_model(config.model.path, ASSETS)
+    model = read_architecture(folder)
+    problems, prompts, context = list(model_problems(config, model)), None, 0
+    if not config.run.replay and not any(prompt_problems(config.prompts)):
         with collecting(problems):
             prompts, context = open_prompts(config, folder, model)
     if problems:
         raise UserError(*problems)
-    assert model
-    return Inputs(folder, model, steps, {}, context, prompts)
+    return Inputs(config, folder, model, context, prompts)
 
 
 def preflight(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
-    inputs, data, corpus = quick_checks(config, known_problems), config.data, None
-    if inputs.prompts:
-        file = JsonLines(data.path, data.column)
-        corpus = Corpus(file, data.max_tokens, inputs.prompts.tokenizer.token_starts, config.run.seed)
-    folder = locate_model(config.model.path)
+    inputs = quick_checks(config, known_problems)
+    corpus = _open_corpus(config, inputs.prompts) if inputs.prompts else None
+    inputs, second = _with_weights(inputs), inputs.second and _with_weights(inputs.second)
+    fingerprints = inputs.fingerprints | ({"corpus": corpus.fingerprint} if corpus else {})
+    if second:
+        fingerprints["constructor"] = second.fingerprints["model"]
+        if config.selfplay.constructor == "frozen" and is_megatron(second.folder):
+            raise UserError(f"vLLM loads a frozen constructor itself, so convert {second.folder} with `to-hf` first.")
+    return replace(inputs, corpus=corpus, second=second, fingerprints=fingerprints)
+
+
+def _open_corpus(config: Config, prompts: Prompts) -> Corpus:
+    cuts = config.selfplay.cuts_documents
+    return Corpus(config.data, prompts.tokenizer.token_starts if cuts else None, config.run.seed)
+
+
+def _with_weights(inputs: Inputs) -> Inputs:
+    folder = locate_model(inputs.config.model.path)
     files = [*whole_weights(folder, inputs.model), *folder.glob("tokenizer.json")]
-    fingerprints = {"model": _fingerprint(inputs.model, files)} | ({"corpus": corpus.fingerprint} if corpus else {})
-    return replace(inputs, folder=folder, fingerprints=fingerprints, corpus=corpus)
+    return replace(inputs, folder=folder, fingerprints={"model": _fingerprint(inputs.model, files)})
 
 
 def whole_weights(folder: Path, model: Architecture) -> list[Path]:

@@ -131,7 +131,7 @@ class ActorGroup:
                     "of them changed the weights. Lower optimizer.lr, or look for broken weights or a failing GPU."
                 )
         trained = [item for items in updates for item in items]
-        terms = [term for term in TERMS if term != "distill" or any(sample.term == term for sample in samples)]
+        terms = [term for term in TERMS if term in TERMS[:3] or any(sample.term == term for sample in samples)]
         return {
             **_update_metrics(results, {term: term_coefficients(config.objective)[term] for term in terms}),
             **{f"trained/{term}": sum(i.sample.term == term and i.weight > 0 for i in trained) for term in terms},

@@ -15,7 +15,7 @@ def whole_folder(target: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in (*partial.iterdir(), partial):
+        for path in (*partial.rglob("*"), partial):
             _flush(path)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)

@@ -18,8 +18,9 @@ from megatron_alive.checkpoint.distributed import write_megatron
 from megatron_alive.checkpoint.formats import open_weights
 from megatron_alive.checkpoint.hf_index import FLOATS, index_hf
 from megatron_alive.checkpoint.hf_writer import write_hf
-from megatron_alive.checkpoint.locate import locate_model
+from megatron_alive.checkpoint.locate import ASSETS, WEIGHT_FILES, locate_model
 from megatron_alive.checkpoint.manifest import (
+    MANIFEST,
     checksum,
     is_megatron,
     read_manifest,
@@ -28,9 +29,11 @@ from megatron_alive.checkpoint.manifest import (
     weight_files,
     write_manifest,
 )
-from megatron_alive.checkpoint.table import Weight, hf_shapes, weights
+from megatron_alive.checkpoint.table import Weight, count_parameters, hf_shapes, weights
 from megatron_alive.checkpoint.tensors import Read, split
 from megatron_alive.errors import RunError, UserError
+
+MODEL_FILES = (*ASSETS, *WEIGHT_FILES, MANIFEST, "*.distcp", ".metadata", "metadata.json", "common.pt", ".exported")
 
 
 def to_megatron(source: str, target: Path, overwrite: bool) -> None:
@@ -99,7 +102,7 @@ def hf_tensors(model: Architecture, read: Read) -> Iterator[tuple[str, Tensor]]:
 @contextmanager
 def counted(read: Read, model: Architecture) -> Iterator[Read]:
     """Reading moves a progress bar."""
-    with tqdm(total=sum(w.size for w in weights(model)), unit=" weights", unit_scale=True, disable=None) as bar:
+    with tqdm(total=count_parameters(model), unit=" weights", unit_scale=True, disable=None) as bar:
 
         def read_and_count(weight: Weight) -> Tensor:
             bar.update(weight.size)
@@ -115,8 +118,12 @@ def new_model(target: Path, source: Path, overwrite: bool) -> Iterator[Path]:
     if source.is_relative_to(target):
         raise UserError(f"{target} is or holds the model that is being read. Choose another folder.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        if not ((target / "config.json").exists() and (is_megatron(target) or any(target.glob("*.safetensors")))):
+        if not (target / "config.json").exists():
             raise UserError(f"{target} exists and is no model's folder, so not even --overwrite replaces it.")
+        if others := sorted(path.name for path in target.iterdir() if not any(map(path.match, MODEL_FILES))):
+            raise UserError(
+                f"{target} holds more than a model, so not even --overwrite replaces it: {', '.join(others)}."
+            )
         if not overwrite:
             raise UserError(f"{target} exists. Choose another folder, or pass --overwrite.")
     lock = target.with_name(f".{target.name}.lock")

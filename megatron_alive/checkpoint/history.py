@@ -32,11 +32,15 @@ class Progress:
     documents: int = 0
 
 
+# For each model that trains, by its subfolder: its ranks, and the folder that it started from.
+Learners = dict[str, tuple[ActorGroup, Path]]
+
+
 class Checkpoints:
-    def __init__(self, config: Config, run: Path, model_folder: Path) -> None:
-        self._config, self._run, self._model_folder = config, run, model_folder
-        self._folder = run / "checkpoints"
-        self._saved_at, self._saved_step = time.monotonic(), 0
+    def __init__(self, config: Config, run: Path) -> None:
+        self._config, self._run, self._folder = config, run, run / "checkpoints"
+        self._learners: Learners = {}
+        self._saved_at, self._saved_step, self._snapshot_step = time.monotonic(), 0, 0
         self.save_seconds: float | None = None
 
     def newest_step(self) -> int:
@@ -44,7 +48,7 @@ class Checkpoints:
 
     def check_disk(self, model: Architecture) -> None:
         needs = disk_needs(self._config, model)
-        held = sum(path.stat().st_size for path in self._run.glob("[cs]*/*/*.distcp"))
+        held = sum(path.stat().st_size for path in self._run.glob("[cs]*/step_*/**/*.distcp"))
         needed, free = needs.checkpoints + needs.snapshots + needs.export - held, shutil.disk_usage(self._run).free
         if needed > free:
             raise UserError(
@@ -52,12 +56,12 @@ class Checkpoints:
                 f"{needed / 1e9:.1f} GB more. Free some, lower checkpoint.keep or snapshot_every, or move run.dir."
             )
 
-    def resume(self, actors: ActorGroup) -> Progress:
-        """From the newest checkpoint that is intact."""
-        damaged = []
+    def resume(self, learners: Learners) -> Progress:
+        """From the newest checkpoint that is intact. These are also the models that later calls save."""
+        self._learners, damaged = learners, []
         for path in reversed(saved_steps(self._folder).values()):
             try:
-                progress = self._load(actors, path)
+                progress = self._load(path)
             except DamagedCheckpoint as error:
                 warn(str(error))
                 damaged.append(path)
@@ -71,64 +75,89 @@ class Checkpoints:
             )
         return Progress()
 
-    def _load(self, actors: ActorGroup, path: Path) -> Progress:
+    def _load(self, path: Path) -> Progress:
+        for name, (actors, _) in self._learners.items():
+            if name and not (path / name).exists():
+                raise UserError(
+                    f"{path} has no {name} model, so this run cannot go on from it. Choose another run.dir."
+                )
+            read_manifest(path / name)
+            verify_checksums(path / name, _checksums(actors, path / name))
+        for name, (actors, _) in self._learners.items():
+            actors.call("load", path / name, self._usable_updates(path / name))
         manifest = read_manifest(path)
-        verify_checksums(path, _checksums(actors, path))
-        updates = manifest["updates"]
-        if updates is None or (manifest["frozen_router"] and not self._config.actor.freeze_router):
-            lacking = (
-                "any optimizer state" if updates is None else "the optimizer's state for the routers, which were frozen"
-            )
-            if not self._config.checkpoint.allow_fresh_optimizer:
-                raise UserError(f"{path} lacks {lacking}. To go on without, set checkpoint.allow_fresh_optimizer=true.")
-            warn(f"{path} lacks {lacking}, so the optimizer starts afresh.")
-            updates = None
-        actors.call("load", path, updates)
         self._saved_step, self.save_seconds = manifest["step"], manifest["save_seconds"]
         return Progress(manifest["step"], manifest["documents"])
 
-    def after_step(self, actors: ActorGroup, progress: Progress) -> None:
+    def _usable_updates(self, path: Path) -> int | None:
+        """How many updates the optimizer's saved state has seen; None if it must start afresh."""
+        manifest = read_manifest(path)
+        if manifest["updates"] is None:
+            lacking = "any optimizer state"
+        elif manifest["frozen_router"] and not self._config.actor.freeze_router:
+            lacking = "the optimizer's state for the routers, which were frozen"
+        else:
+            return int(manifest["updates"])
+        if not self._config.checkpoint.allow_fresh_optimizer:
+            raise UserError(f"{path} lacks {lacking}. To go on without, set checkpoint.allow_fresh_optimizer=true.")
+        warn(f"{path} lacks {lacking}, so the optimizer starts afresh.")
+        return None
+
+    def after_step(self, progress: Progress) -> None:
         settings, step = self._config.checkpoint, progress.step
-        if settings.snapshot_every and step % settings.snapshot_every == 0:
-            self._write(actors, self._run / "snapshots", progress, with_optimizer=False)
         by_count = settings.every and step % settings.every == 0
         by_clock = settings.minutes and time.monotonic() - self._saved_at >= 60 * settings.minutes
+        self._snapshot(progress)
         if by_count or by_clock or (step == self._config.run.steps and settings.enabled):
-            self.save(actors, progress)
+            self.save(progress)
 
-    def save(self, actors: ActorGroup, progress: Progress) -> None:
+    def save(self, progress: Progress) -> None:
         if progress.step == self._saved_step:
             return
-        self.save_seconds = self._write(actors, self._folder, progress, with_optimizer=True)
+        self._snapshot(progress)  # First, since a resumed run does not come back to this step.
+        self.save_seconds = self._write(self._folder, progress, with_optimizer=True)
         self._saved_at, self._saved_step = time.monotonic(), progress.step
         for path in list(saved_steps(self._folder).values())[: -self._config.checkpoint.keep]:
             remove_folder(path)
 
-    def _write(self, actors: ActorGroup, parent: Path, progress: Progress, with_optimizer: bool) -> float:
+    def _snapshot(self, progress: Progress) -> None:
+        every = self._config.checkpoint.snapshot_every
+        if every and progress.step % every == 0 and progress.step != self._snapshot_step:
+            self._write(self._run / "snapshots", progress, with_optimizer=False)
+            self._snapshot_step = progress.step
+
+    def _write(self, parent: Path, progress: Progress, with_optimizer: bool) -> float:
         start = time.monotonic()
         for leftover in parent.glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        with whole_folder(parent / step_name(progress.step)) as folder:
-            try:
-                updates = actors.call("save", folder, with_optimizer)[0]
-            except RunError as error:
-                # torch reports a full disk as an "unexpected pos", or not at all.
-                if shutil.disk_usage(folder).free < 2**20 or re.search("No space left|quota exceeded", str(error)):
-                    raise RunError(
-                        f"Step {progress.step} was not saved: the disk is full. Earlier checkpoints are intact. "
-                        f"Free some space for {parent}, and run the same command."
-                    ) from None
-                raise
-            copy_assets(self._model_folder, folder, self._config.model.dtype)
-            write_manifest(
-                folder,
-                **asdict(progress),
-                updates=updates if with_optimizer else None,
-                frozen_router=self._config.actor.freeze_router,
-                checksums=_checksums(actors, folder),
-                save_seconds=time.monotonic() - start,
-            )
+        with whole_folder(parent / step_name(progress.step)) as whole:
+            # The main model last, so that its manifest has the time of the whole save.
+            for name, (actors, assets) in reversed(self._learners.items()):
+                (folder := whole / name).mkdir(exist_ok=True)
+                updates = _save(actors, folder, with_optimizer)
+                copy_assets(assets, folder, self._config.model.dtype)
+                write_manifest(
+                    folder,
+                    **asdict(progress),
+                    updates=updates if with_optimizer else None,
+                    frozen_router=self._config.actor.freeze_router,
+                    checksums=_checksums(actors, folder),
+                    save_seconds=time.monotonic() - start,
+                )
         return time.monotonic() - start
+
+
+def _save(actors: ActorGroup, folder: Path, with_optimizer: bool) -> int:
+    try:
+        return int(actors.call("save", folder, with_optimizer)[0])
+    except RunError as error:
+        # torch reports a full disk as an "unexpected pos", or not at all.
+        if shutil.disk_usage(folder).free < 2**20 or re.search("No space left|quota exceeded", str(error)):
+            raise RunError(
+                "The checkpoint was not saved: the disk is full. Earlier ones are intact. "
+                "Free some space, and run the same command."
+            ) from None
+        raise
 
 
 def _checksums(actors: ActorGroup, folder: Path) -> dict[str, int]:

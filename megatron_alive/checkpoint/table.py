@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_alive.checkpoint.architecture import Architecture
 
@@ -43,6 +43,13 @@ def blocks(model: Architecture) -> Iterator[list[Weight]]:
 
 def weights(model: Architecture) -> list[Weight]:
     return [weight for block in blocks(model) for weight in block]
+
+
+def count_parameters(model: Architecture, experts: int | None = None) -> int:
+    """With only that many of each layer's experts, if given."""
+    limit = model.experts if experts is None else experts
+    kept = [w for w in weights(replace(model, layers=1)) if len(w.index) < 2 or w.index[1] < limit]
+    return sum(weight.size * (model.layers if weight.index else 1) for weight in kept)
 
 
 def hf_shapes(model: Architecture) -> dict[str, Shape]:

@@ -36,7 +36,10 @@ def conf_folder() -> Path:
 
 
 def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(conf_folder().glob("*.yaml"))}
+    return {
+        path.stem: path
+        for path in [*sorted(conf_folder().glob("*.yaml")), *sorted(conf_folder().glob("experiments/*.yaml"))]
+    }
 
 
 def load_config(*arguments: str) -> Config:
@@ -62,9 +65,17 @@ def read_config(arguments: Sequence[str]) -> tuple[Config, list[str]]:
     try:
         config = Config.model_validate(_nest(values))
     except ValidationError as errors:
-        rejected = validation_problems(errors, hide=("rollout.urls",))
+        rejected = validation_problems(errors, hide=("rollout.urls", "teacher.url", "constructor.url"))
         problems += rejected.values()
-        config = Config.model_validate(_nest({key: value for key, value in values.items() if key not in rejected}))
+        config = Config.model_validate(
+            _nest(
+                {
+                    key: value
+                    for key, value in values.items()
+                    if not any(f"{bad}.".startswith(f"{key}.") for bad in rejected)
+                }
+            )
+        )
     problems += [rule for rule in broken_rules(config) if not any(key in rule for key in rejected)]
     return config, problems
 

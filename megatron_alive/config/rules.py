@@ -1,12 +1,17 @@
 """The rules between settings that need no file to check."""
 
+import os
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import regex
 
-from megatron_alive.config.schema import Config, PromptsConfig, RoleConfig
+from megatron_alive.config.phases import main_terms, warmup_steps
+from megatron_alive.config.schema import Config, DataConfig, PromptsConfig, RoleConfig, SourceConfig
+from megatron_alive.corpus.layouts import template_columns
 from megatron_alive.selfplay.templates import FIELDS, template_problems
+
+CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
 
 
 def broken_rules(config: Config) -> Iterator[str]:
@@ -15,9 +20,9 @@ def broken_rules(config: Config) -> Iterator[str]:
     if config.run.replay:
         return
     selfplay, updates = config.selfplay, config.objective.updates_per_step
-    for key in ("tasks_per_document", "solutions_per_task"):
-        if getattr(selfplay, key) == 1:
-            yield f"selfplay.{key} is 1, but an advantage compares the members of a group. Use at least 2."
+    yield from _source_rules(config.data, config.selfplay.cuts_documents)
+    yield from _role_rules(config)
+    yield from _endpoint_rules(config)
     if selfplay.documents_per_step % updates:
         yield (
             f"objective.updates_per_step is {updates}, which does not divide selfplay.documents_per_step "
@@ -25,15 +30,88 @@ def broken_rules(config: Config) -> Iterator[str]:
         )
     if not selfplay.mask.strip():
         yield "selfplay.mask is only white space, so the solver could not see it."
-    if not all(map(_is_server_address, config.rollout.urls)):
+    if not all(map(_is_server_address, config.rollout.urls + config.constructor.urls)):
         yield "rollout.urls must be addresses like http://host:port, without a password or query: the key is ALIVE_KEY."
     if config.rollout.transport == "nccl" and config.rollout.shared_gpus:
         yield "rollout.transport is nccl, which cannot join two processes on one GPU (rollout.shared_gpus). Use files."
     yield from prompt_problems(config.prompts)
 
 
+def _source_rules(data: DataConfig, cuts_documents: bool) -> Iterator[str]:
+    if data.sources and (data.path or data.preset):
+        yield "data.sources is set, and so is data.path or data.preset. Keep one; `data.path=` clears a recipe's."
+    named: dict[str, SourceConfig] = {f"data.sources[{number}]": source for number, source in enumerate(data.sources)}
+    for key, source in (named or {"data": data}).items():
+        if named and not (source.path or source.preset):
+            yield f"{key} has neither a path nor a preset."
+        if source.column and (source.template or source.preset or source.question or source.answer):
+            yield f"{key}.column takes one column as it is, so it goes with no template, preset, question or answer."
+        if source.template and not (cuts_documents or source.question):
+            yield f"{key}.template makes documents, but this run takes fixed questions. Shape those in {key}.question."
+        if source.template and not template_columns(source.template):
+            yield f"{key}.template names no {{column}}."
+        try:
+            b"a".decode(source.encoding or "utf-8", "ignore")
+        except LookupError:
+            yield f"{key}.encoding is {source.encoding!r}, which Python does not know. Try cp1252."
+
+
+def _role_rules(config: Config) -> Iterator[str]:
+    selfplay, terms = config.selfplay, main_terms(config)
+    for key, known in (("constructor", CONSTRUCTORS), ("matcher", ("exact",))):
+        if (name := getattr(selfplay, key)) not in known and ":" not in name:
+            yield f"selfplay.{key} is {name!r}, but should be module:function, or one of: {', '.join(known)}."
+    groups = {"tasks_per_document": {"constructor"}, "solutions_per_task": {"constructor", "solver"}}
+    for key, comparing in groups.items():
+        if getattr(selfplay, key) == 1 and terms & comparing:
+            yield f"selfplay.{key} is 1, but an advantage compares the members of a group. Use at least 2."
+    if selfplay.solver == "given" and (selfplay.constructor, selfplay.reviewer) != ("questions", "none"):
+        yield "selfplay.solver is given, which needs selfplay.constructor=questions and selfplay.reviewer=none."
+    if not terms and warmup_steps(config) < config.run.steps:
+        yield f"objective.terms is {list(config.objective.terms)}, but the chosen roles give samples for none of them."
+    if selfplay.constructor == "decoupled" and "constructor" not in terms:
+        yield "selfplay.constructor is decoupled, but objective.terms would never train it. Use frozen."
+
+
+def _endpoint_rules(config: Config) -> Iterator[str]:
+    teacher = config.teacher
+    for name, endpoint in (("teacher", teacher), ("constructor", config.constructor)):
+        if endpoint.url and not _is_server_address(endpoint.url):
+            yield f"{name}.url must be like https://host/v1, without a password or query: see {name}.key_variable."
+        if endpoint.url and not endpoint.model:
+            yield f"{name}.url is set, but {name}.model is not."
+        if not regex.fullmatch(r"[A-Z_][A-Z0-9_]*", endpoint.key_variable):
+            yield f"{name}.key_variable must be the name of a variable, such as OPENAI_API_KEY, and not the key."
+        if any(regex.search(r"(?i)(key|authorization|secret|headers)$", option) for option in endpoint.options):
+            yield f"{name}.options is saved with the run, so it takes no key. See {name}.key_variable."
+    if teacher.template:
+        yield from template_problems("teacher.template", teacher.template, *FIELDS["reviewer"])
+    if teacher.stage != "live" and not warmup_steps(config):
+        yield "A staged warm-up needs teacher.model, teacher.warmup_steps above 0, and a run that has reviews."
+    if teacher.stage != "live" and teacher.warmup_trains == "all":
+        yield "teacher.warmup_trains is all, but a staged warm-up has only the starting weights' solutions."
+
+
+def missing_endpoints(config: Config) -> Iterator[str]:
+    """Apart from the other rules, since a plan can do without them."""
+    if config.run.replay:
+        return
+    teacher = config.teacher
+    asks_later = config.selfplay.reviewer == "teacher" and teacher.stage != "generate"
+    if not teacher.url and (asks_later or (warmup_steps(config) and teacher.stage == "live")):
+        yield "The teacher reviews in this run, so it needs teacher.url and teacher.model."
+    for endpoint in (teacher, config.constructor):
+        key = os.environ.get(endpoint.key_variable, "").strip()
+        if endpoint.url and not (key.isascii() and key.isprintable()):
+            yield f"The key in {endpoint.key_variable} has characters that no key has, such as curly quotes."
+    if config.selfplay.constructor == "external" and not config.constructor.url:
+        yield "selfplay.constructor is external, so it needs constructor.url and constructor.model."
+
+
 def prompt_problems(prompts: PromptsConfig) -> Iterator[str]:
     yield from template_problems("prompts.plain_format", prompts.plain_format, required=("prompt",), optional=())
+    yield from template_problems("prompts.question", prompts.question, ("question",), ("mask",))
+    yield from template_problems("prompts.given_solution", prompts.given_solution, (), ("solution", "answer"))
     for name, (required, optional) in FIELDS.items():
         role = getattr(prompts, name)
         yield from template_problems(f"prompts.{name}.template", role.template, required, optional)

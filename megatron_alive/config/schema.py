@@ -1,7 +1,7 @@
 """Every setting, with its type, default and meaning. docs/configuration.md is generated from this file."""
 
 import math
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -34,36 +34,86 @@ class ModelConfig(Section):
     """Of training, generation and the export. Master weights, gradients and the router's scores are always float32."""
 
 
-class DataConfig(Section):
+class SourceConfig(Section):
+    READING: ClassVar = ("preset", "subset", "split", "column", "template", "question", "answer", "encoding")
+
     path: str = ""
-    """Required unless replaying. A JSON Lines file, or `builtin:sample` for the model-written sample corpus."""
-    column: Name = "text"
-    """The key of each line that holds the document."""
+    """A file, folder or glob; a hub dataset as `hf:owner/name`; or `builtin:sample`, a small model-written corpus."""
+    preset: Literal["wikipedia", "big-math", "webinstruct", "numinamath", "code-contests", "swe-smith"] | None = None
+    """One of the paper's corpora, from the hub, or from `path` if that is set."""
+    subset: str = ""
+    """Of a hub dataset."""
+    split: Name = "train"
+    """Of a hub dataset."""
+    column: str = ""
+    """The column that holds the document. Unset: found by its [usual name](corpora.md#columns)."""
+    template: str = ""
+    """Makes the document from several columns, as in `{title}: {text}`."""
+    question: str = ""
+    """The column of the question, if its name is unusual; or a template, such as `{question} {options}`."""
+    answer: str = ""
+    """The column of the final answer, if its name is unusual."""
+    encoding: str = ""
+    """Unset: UTF-8, UTF-16 or UTF-32, as the file shows."""
+
+
+class WeightedSource(SourceConfig):
+    weight: Positive = 1.0
+
+
+class DataConfig(SourceConfig):
+    sources: tuple[WeightedSource, ...] = ()
+    """Several sources in place of one. Each has the keys above, and a `weight`: its share of the chunks."""
     max_tokens: Annotated[int, Field(ge=8)] = 1024
     """Longer documents are cut into chunks, at paragraph or sentence ends where there are any."""
+    cache: str = ""
+    """Where a source of 32 MB or more is kept after it has been read. Unset: `~/.cache/megatron-alive/corpora`."""
 
 
 class SelfPlayConfig(Section):
     documents_per_step: Count = 8
     """D."""
     tasks_per_document: Count = 8
-    """M. At least 2."""
+    """M. At least 2, if the constructor trains."""
     solutions_per_task: Count = 16
-    """N. At least 2."""
+    """N. At least 2, if the constructor or solver trains."""
+    constructor: Name = "policy"
+    """Who makes tasks: `policy`, `random`, `questions`, `frozen`, `decoupled`, `external`, or `module:function`."""
+    solver: Literal["policy", "given"] = "policy"
+    """`given` takes each fixed question's own solution, and so needs no server."""
+    reviewer: Literal["policy", "teacher", "none"] = "policy"
+    """Who reviews, after any warm-up. With `none` the reward is exact match alone."""
+    matcher: Name = "exact"
+    """`exact`, or a `module:function` that takes an answer and a target."""
+    random_words: Count = 5
+    """The longest random span, in words, or in characters of a script without spaces."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Of sampling, and of the policy terms' probabilities. There is no top-k, top-p or penalty."""
     mask: Name = "[MASK]"
     """Stands for the hidden span. It is numbered (`[MASK2]`) in a document that contains it."""
     max_masked_share: Share = 0.5
     """A span whose occurrences cover more of the document's characters is invalid."""
-    case_sensitive: bool = False
-    """Whether exact match keeps letter case. Set it for code."""
+    case_sensitive: bool | None = None
+    """Whether exact match keeps letter case. Unset: only in records whose columns are those of code."""
     long_target_tokens: Count = 16
     """A target with at least this many tokens is long."""
     score_weight_long: Weight = 1.0
     """λ1 for a long target."""
     score_weight_short: Weight = 0.6
     """λ1 for a short target."""
+
+    @property
+    def cuts_documents(self) -> bool:
+        return self.constructor != "questions"
+
+    @property
+    def tasks_per_record(self) -> int:
+        return self.tasks_per_document if self.cuts_documents else 1
+
+    @property
+    def records_per_step(self) -> int:
+        """D × M fixed questions make a step of as many tasks as D documents do."""
+        return self.documents_per_step * self.tasks_per_document // self.tasks_per_record
 
 
 class RoleConfig(Section):
@@ -122,6 +172,10 @@ class PromptsConfig(Section):
     solver: SolverConfig = SolverConfig()
     reviewer: ReviewerConfig = ReviewerConfig()
     fcp: FeedbackConfig = FeedbackConfig()
+    question: Name = "{question}\n\nAnswer: {mask}"
+    """The query that a fixed question becomes."""
+    given_solution: Name = "{solution}\n<answer>{answer}</answer>"
+    """The response that a record's own solution becomes."""
 
     def responder(self, role: str) -> RoleConfig:
         """The FCP prompt is followed by a solution, so it has the solver's limits."""
@@ -129,6 +183,8 @@ class PromptsConfig(Section):
 
 
 class ObjectiveConfig(Section):
+    terms: tuple[Literal["constructor", "solver", "fcp", "distill", "sft"], ...] = ("constructor", "solver", "fcp")
+    """What self-play trains. `distill` is the likelihood of the teacher's reviews, and `sft` of matching solutions."""
     algorithm: Literal["grpo", "gspo"] = "grpo"
     """One ratio for each token, or one for each sequence."""
     clip_low: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -140,7 +196,7 @@ class ObjectiveConfig(Section):
     fcp_weight: Weight = 0.5
     """λ2."""
     distill_weight: Weight = 1.0
-    """λ3, for `distill` samples in a replay."""
+    """λ3."""
     constructor_kl: Weight = 0.0
     """α: KL to the starting weights on constructions."""
     solver_kl: Weight = 0.0
@@ -149,6 +205,10 @@ class ObjectiveConfig(Section):
     """Multiplies each token's policy loss by min(exp(old − sampler), 2), for the gap between the two engines."""
     load_balancing: Weight = 0.0
     """Coefficient of the MoE load-balancing loss. The one in the model's own config is never used."""
+    filter_groups: bool = False
+    """DAPO's filter: groups of equal rewards leave their term, and more documents are played to make up for them."""
+    max_rounds: Count = 4
+    """Under that filter a step plays at most this many times D documents."""
 
     @property
     def clips(self) -> tuple[float, float]:
@@ -247,6 +307,51 @@ class RolloutConfig(Section):
         return self.memory_share or (0.3 if shared else 0.85)
 
 
+class EndpointConfig(Section):
+    url: str = ""
+    """Of an OpenAI-compatible API, such as `https://api.example.com/v1`."""
+    model: str = ""
+    """Its name there."""
+    key_variable: Name = "OPENAI_API_KEY"
+    """The name of the environment variable that holds the key."""
+    max_tokens: Count = 2048
+    """The longest reply, with any thinking."""
+    temperature: Weight = 1.0
+    """Of its sampling."""
+    options: dict[str, Any] = Field(default={})
+    """More fields for each request. A null removes one: `{max_tokens: null, max_completion_tokens: 4096}`."""
+    max_requests: Count = 32
+    """The most requests in flight."""
+    timeout_seconds: Positive = 300
+    """For one request."""
+    patience_seconds: Weight = 900
+    """When one request has failed for this long, the run saves and stops."""
+    max_total_tokens: Whole = 0
+    """The run saves and stops when prompts and replies have taken this many. 0 is no cap."""
+
+
+class TeacherConfig(EndpointConfig):
+    template: str = ""
+    """Its prompt, with the reviewer's fields. Unset: `prompts.reviewer.template`."""
+    warmup_steps: Whole = 256
+    """The first steps, in which it reviews and the policy learns to. They count towards `run.steps`."""
+    warmup_trains: Literal["distill", "all"] = "distill"
+    """`all` adds `objective.terms`, which is the other reading of the paper's Eq. 14."""
+    reviews_per_step: Whole = 0
+    """It reviews at most this many solutions of a step, drawn at random. 0 is all."""
+    stage: Literal["live", "generate", "train"] = "live"
+    """A stage of the [staged warm-up](teacher.md#in-three-stages), for `alive launch`."""
+
+
+class SecondModelConfig(EndpointConfig):
+    path: str = ""
+    """The `frozen` or `decoupled` model. Unset: `model.path`. The keys above are for an `external` one."""
+    servers: Count = 1
+    """How many vLLM servers it gets. They, and a decoupled one's ranks, are laid out as the policy's are."""
+    urls: tuple[Name, ...] = ()
+    """Servers of its own that are already running, as in `rollout.urls`."""
+
+
 class CheckpointConfig(Section):
     every: Whole = 50
     """Saves after every so many steps, and after the last. With 0 here and in `minutes`, only a signal saves."""
@@ -304,9 +409,24 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     actor: ActorConfig = ActorConfig()
     rollout: RolloutConfig = RolloutConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    constructor: SecondModelConfig = SecondModelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     plan: PlanConfig = PlanConfig()
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run generates anything, and so needs servers."""
+        return not self.run.replay and self.selfplay.solver == "policy"
+
+    def second(self) -> "Config | None":
+        """The settings of the model that constructs, if the run starts another for that."""
+        kind, own = self.selfplay.constructor, self.constructor
+        if kind != "decoupled" and (kind != "frozen" or self.run.replay):
+            return None
+        config = self.changed("model", path=own.path or self.model.path).changed("selfplay", constructor="policy")
+        return config.changed("rollout", servers=own.servers, urls=own.urls)
 
     def changed(self, section: str, **values: object) -> "Config":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -40,3 +40,8 @@ def _best_break(text: str, start: int, end: int) -> int:
             if found.end() <= end or found.group().isspace():
                 return found.end()
     return max(end, start + 1)
+
+
+def pieces(text: str, characters: int) -> Iterator[tuple[int, int]]:
+    """Cuts in the same places, by characters."""
+    return chunk_spans(text, characters, lambda part: range(len(part)))

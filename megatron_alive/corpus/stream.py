@@ -1,47 +1,73 @@
 """The corpus as an endless, seeded sequence of chunks."""
 
-import hashlib
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, islice
+from pathlib import Path
 
-import numpy as np
-from tqdm import tqdm
-
+from megatron_alive.config.schema import DataConfig
 from megatron_alive.corpus.chunking import chunk_spans
-from megatron_alive.corpus.jsonl import JsonLines
+from megatron_alive.corpus.document import Document
+from megatron_alive.corpus.index import Index
+from megatron_alive.corpus.order import scramble, shuffled
+from megatron_alive.corpus.source import open_sources
 from megatron_alive.errors import UserError
+from megatron_alive.rollout.cpu_kernels import cache_folder
+
+# So many pieces, drawn from all over a source, are cut into chunks together, and those are shuffled again.
+WINDOW = 256
+
+TokenStarts = Callable[[str], Sequence[int]]
 
 
 class Corpus:
-    """Holds only where each chunk lies. The n-th document depends on n and the seed alone, so there is no state."""
+    """The n-th document depends on n and the seed alone, so a checkpoint holds only n."""
 
-    def __init__(self, file: JsonLines, limit: int, token_starts: Callable[[str], Sequence[int]], seed: int) -> None:
-        self._file, self._seed = file, seed
-        self.records = self.empty_records = 0
-        places, digest = array("q"), hashlib.sha256()
-        for offset, text in tqdm(file, "Reading the corpus", unit=" documents", delay=2, leave=False, disable=None):
-            self.records += 1
-            self.empty_records += not text.strip()
-            digest.update(text.encode() + b"\0")
-            for start, end in chunk_spans(text, limit, token_starts):
-                places.extend((offset, start, end))
-        if not places:
-            raise UserError(f"{file.path} holds no document with any text.")
-        self.fingerprint = digest.hexdigest()[:16]
-        self._places = np.frombuffer(places, np.int64).reshape(-1, 3)
-        self._epoch, self._order = -1, np.arange(0)
+    def __init__(self, data: DataConfig, token_starts: TokenStarts | None, seed: int) -> None:
+        """Without `token_starts` records stay whole, as fixed questions."""
+        cache = Path(data.cache).expanduser() if data.cache else cache_folder() / "corpora"
+        self.indexes = [Index(source, cache) for source in open_sources(data)]
+        for index in () if token_starts else self.indexes:
+            if not index.summary.questions:
+                raise UserError(
+                    f"This run takes fixed questions, but {index.source.name} has none. "
+                    "Give a corpus with questions and answers, or name its columns in data.question and data.answer."
+                )
+        weights = [source.weight for source in data.sources] or [1.0]
+        self.shares = [weight / sum(weights) for weight in weights]
+        self.fingerprint = f"{scramble([index.summary.fingerprint for index in self.indexes], self.shares):016x}"
+        self._limit, self._token_starts, self._seed = data.max_tokens, token_starts, seed
+        self._next, self._stream = 0, self._mixed()
 
-    def __len__(self) -> int:
-        return len(self._places)
+    def documents(self, first: int, number: int) -> list[Document]:
+        if first < self._next:
+            self._next, self._stream = 0, self._mixed()
+        documents = list(islice(self._stream, first - self._next, first - self._next + number))
+        self._next = first + number
+        return documents
 
-    def documents(self, first: int, count: int) -> list[str]:
-        return [self._document(number) for number in range(first, first + count)]
+    def chunks(self, piece: Document) -> list[Document]:
+        if self._token_starts is None:
+            return [piece]
+        texts = [piece.text[start:end] for start, end in chunk_spans(piece.text, self._limit, self._token_starts)]
+        # The final answer, if there is one, is in the last.
+        answers = [""] * (len(texts) - 1) + [piece.answer]
+        question, solution = (piece.question, piece.solution) if len(texts) == 1 else ("", "")
+        return [Document(t, question, solution, a, piece.is_code) for t, a in zip(texts, answers, strict=True)]
 
-    def _document(self, number: int) -> str:
-        epoch, place = divmod(number, len(self))
-        if epoch != self._epoch:
-            # RandomState, because only its stream is promised never to change between numpy's versions.
-            seed = [self._seed % 2**32, self._seed >> 32, epoch]
-            self._epoch, self._order = epoch, np.random.RandomState(seed).permutation(len(self))
-        offset, start, end = self._places[self._order[place]].tolist()
-        return self._file.at(offset)[start:end]
+    def _mixed(self) -> Iterator[Document]:
+        """Always from the source that is furthest behind its share, so that every step has the mix."""
+        streams, taken = [self._epochs(number) for number in range(len(self.indexes))], [0] * len(self.indexes)
+        for total in count(1):
+            source = max(range(len(streams)), key=lambda source: total * self.shares[source] - taken[source])
+            taken[source] += 1
+            yield next(streams[source])
+
+    def _epochs(self, source: int) -> Iterator[Document]:
+        index = self.indexes[source]
+        size = index.summary.pieces
+        for epoch in count():
+            key = self._seed, source, epoch
+            for start in range(0, size, WINDOW):
+                window = (index[shuffled(place, size, key)] for place in range(start, min(start + WINDOW, size)))
+                chunks = [chunk for piece in window for chunk in self.chunks(piece)]
+                yield from (chunks[shuffled(place, len(chunks), (key, start))] for place in range(len(chunks)))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 from megatron_alive.config.recipes import conf_folder, nearest_key, read_yaml, validation_problems
 from megatron_alive.config.schema import Config, Count, Section, Whole
 from megatron_alive.errors import UserError
-from megatron_alive.launch.site import server_count
+from megatron_alive.launch.site import SECOND, demands
 
 # A line break would end an #SBATCH line and start a command.
 Line = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v), Field(pattern=r"^[^\n\r]*$")]
@@ -73,6 +73,8 @@ class Node:
 
     trainer: list[int] = field(default_factory=list)
     servers: dict[int, list[int]] = field(default_factory=dict)
+    model: str = ""  # whose they are
+    number: int = field(default=0, compare=False)  # among that model's nodes
 
 
 def read_cluster(name: str) -> Cluster:
@@ -133,13 +135,21 @@ def _broken_rules(cluster: Cluster) -> Iterator[str]:
 
 
 def place(config: Config, cluster: Cluster) -> list[Node]:
-    """The trainer fills the first nodes, and the servers take the GPUs that follow."""
-    ranks, width, slots = config.parallel.processes, config.rollout.tensor, _slots(cluster)
+    """The trainer fills the first nodes, and the servers the GPUs that follow. A second model has its own nodes."""
+    nodes = []
+    for name, (ranks, servers) in zip(("", SECOND), demands(config), strict=False):
+        own = _place_model(config, cluster, ranks, servers)
+        nodes += [replace(node, model=name, number=number) for number, node in enumerate(own)]
+    return nodes
+
+
+def _place_model(config: Config, cluster: Cluster, ranks: int, servers: int) -> list[Node]:
+    width, slots = config.rollout.tensor, _slots(cluster)
     unit = "gpus_per_node" if cluster.gpus_per_node else "processes_per_node"
     problems = []
     if ranks > slots and ranks % slots:
         problems.append(f"The trainer's {ranks} processes do not fill whole nodes, as the cluster's {unit} is {slots}.")
-    if width > slots and server_count(config):
+    if width > slots and servers:
         problems.append(f"rollout.tensor is {width}, but a server stays on one node, and {unit} is {slots}.")
     if config.rollout.transport == "nccl" and not cluster.gpus_per_node:
         problems.append("rollout.transport is nccl, but the cluster's gpus_per_node is 0. Use auto or files.")
@@ -147,7 +157,7 @@ def place(config: Config, cluster: Cluster) -> list[Node]:
         raise UserError(*problems)
     nodes = [Node(list(range(min(ranks, slots)))) for _ in range(-(-ranks // slots))]
     free = 0 if config.rollout.shared_gpus else ranks
-    for server in range(server_count(config)):
+    for server in range(servers):
         if free % slots + width > slots:
             free += -free % slots
         node, first = divmod(free, slots)

@@ -26,7 +26,7 @@ from megatron_alive.launch import smoke
 from megatron_alive.launch.agent import tethered_agent
 from megatron_alive.launch.cluster import Cluster, Node, place
 from megatron_alive.launch.processes import meeting_folder
-from megatron_alive.launch.site import Site, visible_gpus
+from megatron_alive.launch.site import SECOND, Site, visible_gpus
 from megatron_alive.launch.submission import Submission
 from megatron_alive.loop import train_at
 from megatron_alive.secret import VARIABLE, run_key
@@ -45,6 +45,8 @@ def main() -> int:
     ended, key = Path(f"exit-{attempt}"), Path(f".key-{attempt}")
     os.environ["HF_HUB_OFFLINE"] = "1"
     if os.environ["SLURM_PROCID"] == "0":
+        if not (submission.config.rollout.urls or submission.config.constructor.urls):
+            os.environ.pop(VARIABLE, None)  # Slurm keeps the submitting shell's variables on its disk.
         _share_key(key)
         try:
             return _lead(ended, partial(_drive, submission))
@@ -75,17 +77,23 @@ def _share_key(path: Path) -> None:
 def _drive(submission: Submission) -> None:
     config, cluster = submission.config, submission.cluster
     nodes, end = place(config, cluster), os.environ.get("ALIVE_JOB_END", "")
-    site = Site(
-        host=_address(cluster, len(nodes)),
-        on_gpu=cluster.gpus_per_node > 0,
-        trainers=[{} for node in nodes if node.trainer],
-        servers=[{} for node in nodes for _ in node.servers],
-        shared_gpus=config.rollout.shared_gpus,
-        ends_at=float(end) if end.isdigit() and not submission.smoke else None,
-    )
+    ends_at = float(end) if end.isdigit() and not submission.smoke else None
+
+    def site(model: str, job: str) -> Site:
+        own = [node for node in nodes if node.model == model]
+        return Site(
+            host=_address(cluster, len(nodes)),
+            on_gpu=cluster.gpus_per_node > 0,
+            trainers=[{} for node in own if node.trainer],
+            servers=[{} for node in own for _ in node.servers],
+            shared_gpus=config.rollout.shared_gpus,
+            job=job,
+            ends_at=ends_at,
+        )
+
     with _agents(submission):
-        for name, phase in _phases(submission).items():
-            train_at(replace(site, job=name), phase)
+        for job, phase in _phases(submission).items():
+            train_at(replace(site("", job), second=site(SECOND, job)), phase)
     if submission.smoke:
         smoke.conclude(config)
 
@@ -117,21 +125,21 @@ def _agents(submission: Submission) -> Iterator[None]:
     """This node's, which wait for the driver's orders."""
     cluster, index = submission.cluster, int(os.environ["SLURM_PROCID"])
     nodes = place(submission.config, cluster)
-    host, run = _address(cluster, len(nodes)), Path(submission.config.run.dir).resolve()
+    host, run = _address(cluster, len(nodes)), Path(submission.config.run.dir).resolve() / nodes[index].model
     with ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="alive-", dir=cluster.node_cache))
         shared = {name: f"{cache}/{name.lower()}" for name in COMPILE_CACHES if name not in cluster.environment}
         if interface := cluster.interface or ("lo" if len(nodes) == 1 and not submission.config.rollout.urls else ""):
             shared |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-        for name, own in _programs(nodes[index], index, cluster).items():
+        for name, own in _programs(nodes[index], cluster).items():
             for job in _phases(submission):
                 stack.enter_context(tethered_agent(meeting_folder(run, job) / name, host, shared | own))
         yield
 
 
-def _programs(node: Node, index: int, cluster: Cluster) -> dict[str, dict[str, str]]:
+def _programs(node: Node, cluster: Cluster) -> dict[str, dict[str, str]]:
     slots = {f"server-{number}": own for number, own in node.servers.items()}
-    slots |= {f"trainer-{index}": node.trainer} if node.trainer else {}
+    slots |= {f"trainer-{node.number}": node.trainer} if node.trainer else {}
     if not cluster.gpus_per_node:
         threads = max(1, len(os.sched_getaffinity(0)) // cluster.processes_per_node)
         return {name: {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))} for name in slots}

@@ -53,7 +53,8 @@ class Job:
     def log(self) -> str:
         """The driver's, of every attempt in order."""
         pattern = "log-*.out" if self.executor == "slurm" else "*/*/*/*/combined.log"
-        return self._shell(f"cd {shlex.quote(self.folder)} && ls -v {pattern} | xargs -r cat")
+        logs = f"ls -v {pattern} | xargs -r cat; cat code/given-up"
+        return self._shell(f"cd {shlex.quote(self.folder)} && {{ {logs}; }}")
 
     def follow(self) -> int:
         """Prints the log as it grows, and returns the job's exit status."""
@@ -76,7 +77,10 @@ class Job:
     def _state(self) -> str:
         """Empty once the job is over."""
         if self.executor == "slurm":
-            state = self._shell(f"squeue -h -j {shlex.quote(self.id)} -o '%T (%r)'").strip().removesuffix(" (None)")
+            answer = self._shell(f"squeue -h -j {shlex.quote(self.id)} -o '%T (%r)' 2>&1 || echo failed").strip()
+            if answer.endswith("failed") and "Invalid job id" not in answer:
+                return f"UNKNOWN, since Slurm did not answer: {answer.splitlines()[0]}"
+            state = answer.removesuffix(" (None)")
             return state if state.startswith(("PEND", "RUN", "CONF", "COMPLETING", "REQUEUE", "SUSP")) else ""
         pid = Path(self.folder, "code", "pid")
         if not pid.exists():  # It is starting, or could not.

@@ -28,6 +28,7 @@ def add_training(experiment: run.Experiment, executor: run.SlurmExecutor | run.L
             "gpus_per_node": executor.gpus_per_node or 0,
             "processes_per_node": executor.ntasks_per_node,
             "container_image": executor.container_image,
+            "mounts": executor.container_mounts,
         }
         if isinstance(tunnel := executor.tunnel, run.SSHTunnel):
             cluster |= {"ssh": {"host": tunnel.host, "user": tunnel.user}, "job_dir": tunnel.job_dir}

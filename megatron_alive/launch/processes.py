@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_alive.actor.group import ActorGroup
 from megatron_alive.config.schema import Config
-from megatron_alive.launch.agent import Agent, Order, tethered_agent
+from megatron_alive.launch.agent import HOST, Agent, Order, tethered_agent
 from megatron_alive.launch.site import Site
 from megatron_alive.preflight import Inputs
 from megatron_alive.rollout.command import server_order
@@ -25,7 +25,7 @@ def meeting_folder(run: Path, job: str | None) -> Path:
 @contextmanager
 def running(
     config: Config, inputs: Inputs, site: Site, run: Path, check: Callable[[], None]
-) -> Iterator[tuple[ActorGroup, Servers]]:
+) -> Iterator[tuple[ActorGroup | None, Servers | None]]:
     """`check` is called while waiting, and may raise. The servers may still be starting when this yields."""
     run_key()
     meeting = meeting_folder(run, site.job)
@@ -46,13 +46,14 @@ def running(
                     agents[-1].process = stack.enter_context(tethered_agent(meeting / f"{kind}-{index}", site.host, {}))
             return agents
 
-        transport, servers = site.transport(config), []
-        if site.servers:
-            order = server_order(config, inputs.folder, inputs.context, transport, site.on_gpu, site.shared_gpus)
-            servers = start("server", order, site.servers)
-        actors = ActorGroup(config, inputs.model, site.host)
-        trainers = start("trainer", _torchrun(config, site, meeting, actors.address), site.trainers)
-        stack.callback(actors.close)
+        def start_servers() -> list[Agent]:
+            if not site.servers:
+                return []
+            is_frozen = not site.trainers
+            order = server_order(
+                config, inputs.folder, inputs.context, transport, site.on_gpu, site.shared_gpus, is_frozen
+            )
+            return start("server", order, site.servers)
 
         def check_ranks() -> None:
             for agent in trainers:
@@ -64,9 +65,17 @@ def running(
             for agent in servers:
                 agent.check()
 
-        actors.connect(check_start, check_ranks)
-        actors.start(inputs.folder, meeting / "ranks")
-        yield actors, Servers(config.rollout, servers, transport, meeting, check)
+        # vLLM sizes its cache by how free memory falls while it starts, so on a shared GPU it starts last.
+        transport, actors = site.transport(config), None
+        servers = [] if site.shared_gpus else start_servers()
+        if site.trainers:
+            actors = ActorGroup(config, inputs.model, site.host)
+            trainers = start("trainer", _torchrun(config, site, meeting, actors.address), site.trainers)
+            stack.callback(actors.close)
+            actors.connect(check_start, check_ranks)
+            actors.start(inputs.folder, meeting / "ranks")
+        servers = start_servers() if site.shared_gpus else servers
+        yield actors, Servers(config.rollout, servers, transport, meeting, check) if config.samples else None
 
 
 def _torchrun(config: Config, site: Site, meeting: Path, driver: tuple[str, int]) -> Order:
@@ -78,10 +87,9 @@ def _torchrun(config: Config, site: Site, meeting: Path, driver: tuple[str, int]
         "rdzv-backend": "c10d",
         "rdzv-conf": "store_type=file",
         "rdzv-endpoint": meeting / "torchrun",
-        "local-addr": site.host,
         "signals-to-handle": "SIGQUIT",  # SIGTERM is the driver's business: it has the ranks save first
     }
-    arguments = [f"--{name}={value}" for name, value in options.items()]
+    arguments = [f"--{name}={value}" for name, value in options.items()] + ["--local-addr", HOST]
     command = [sys.executable, "-m", "torch.distributed.run", *arguments, "-m", "megatron_alive.actor"]
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "PYTHONUNBUFFERED": "1"}
     # On a CPU, compiling Megatron's fused functions costs more than it saves, and needs a compiler.

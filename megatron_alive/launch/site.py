@@ -3,10 +3,13 @@
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_alive.config.schema import Config
 from megatron_alive.errors import UserError
+
+# The subfolder of the model that constructs, if that is another.
+SECOND = "constructor"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Site:
     shared_gpus: bool = False
     job: str | None = None  # names a Slurm job's attempt; its agents are started by Slurm, not by the driver
     ends_at: float | None = None
+    second: "Site | None" = None  # of the model that constructs, if that is another
 
     def transport(self, config: Config) -> str:
         if config.rollout.transport != "auto":
@@ -39,30 +43,50 @@ def visible_gpus() -> list[str]:
 
 
 def server_count(config: Config) -> int:
-    return 0 if config.run.replay or config.rollout.urls else config.rollout.servers
+    """How many the run starts."""
+    return config.rollout.servers if config.samples and not config.rollout.urls else 0
+
+
+def demands(config: Config) -> list[tuple[int, int]]:
+    """The ranks and servers of the policy, and of the model that constructs if that is another."""
+    ranks, second = config.parallel.processes, config.second()
+    others = [(ranks * (config.selfplay.constructor == "decoupled"), server_count(second))] if second else []
+    return [(ranks, server_count(config)), *others]
 
 
 def local_site(config: Config, gpus: list[str]) -> Site:
-    """The trainer takes the first GPUs and the servers the next, unless they share."""
-    ranks, servers, width = config.parallel.processes, server_count(config), config.rollout.tensor
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} | ({} if config.rollout.urls else {"NCCL_SOCKET_IFNAME": "lo"})
-    if not gpus:
-        if config.rollout.transport == "nccl" and not config.run.replay:
-            raise UserError("rollout.transport is nccl, but this machine has no GPU. Use auto or files.")
-        cores = len(os.sched_getaffinity(0))
-        trainer, server = ({"OMP_NUM_THREADS": str(max(1, cores // max(1, n)))} for n in (ranks, servers * width))
-        return Site("127.0.0.1", False, [loopback | trainer], [server] * servers)
+    """The trainer takes the first GPUs and the servers the next, unless they share. A second model's come after."""
+    wanted, width = demands(config), config.rollout.tensor
+    all_ranks, workers = sum(ranks for ranks, _ in wanted), sum(servers * width for _, servers in wanted)
+    is_alone = not (config.rollout.urls or config.constructor.urls)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} | ({"NCCL_SOCKET_IFNAME": "lo"} if is_alone else {})
+    shared = bool(gpus) and workers > 0 and (config.rollout.shared_gpus or len(gpus) == 1)
+    if config.rollout.transport == "nccl" and config.samples and (shared or not gpus):
+        reason = "it cannot join two processes on one GPU" if gpus else "this machine has no GPU"
+        raise UserError(f"rollout.transport is nccl, but {reason}. Use auto or files.")
 
-    shared = servers > 0 and (config.rollout.shared_gpus or len(gpus) == 1)
-    first = 0 if shared else ranks
-    if max(ranks, first + servers * width) > len(gpus):
-        raise UserError(
-            f"This machine has {len(gpus)} GPU(s), but the trainer needs {ranks} (parallel.tensor × pipeline × data) "
-            f"and the servers {servers * width} (rollout.servers × tensor). Lower those, set rollout.shared_gpus=true, "
-            "or use `alive launch` on a cluster."
+    free, needed, sites = 0, 0, []
+    for ranks, servers in wanted:
+        first = 0 if len(gpus) == 1 else free
+        start = first if shared else first + ranks
+        own = [gpus[start + n * width : start + (n + 1) * width] for n in range(servers)]
+        free = max(first + ranks, start + servers * width)
+        needed = max(needed, free)
+        trainers = [_environment(gpus[first : first + ranks], config.parallel.processes) | loopback] * bool(ranks)
+        sites.append(
+            Site("127.0.0.1", bool(gpus), trainers, [_environment(o, workers) | loopback for o in own], shared)
         )
-    if shared and config.rollout.transport == "nccl":
-        raise UserError("rollout.transport is nccl, which cannot join two processes on one GPU. Use auto or files.")
-    own = [gpus[:ranks]] + [gpus[first + n * width : first + (n + 1) * width] for n in range(servers)]
-    environments = [loopback | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in own]
-    return Site("127.0.0.1", True, environments[:1], environments[1:], shared)
+    if gpus and needed > len(gpus):
+        raise UserError(
+            f"This machine has {len(gpus)} GPU(s), but the trainer needs {all_ranks} (parallel.tensor × pipeline × "
+            f"data) and the servers {workers} (rollout.servers × tensor){', for both models' * (len(wanted) > 1)}. "
+            "Lower those, set rollout.shared_gpus=true, or use `alive launch` on a cluster."
+        )
+    return replace(sites[0], second=sites[1] if sites[1:] else None)
+
+
+def _environment(gpus: list[str], processes_at_once: int) -> dict[str, str]:
+    if gpus:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    threads = max(1, len(os.sched_getaffinity(0)) // processes_at_once)
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}

@@ -11,6 +11,9 @@ from megatron_alive.report.terminal import say
 
 def phases(config: Config) -> list[Config]:
     saving = config.changed("checkpoint", every=1, keep=1, snapshot_every=0)
+    saving = saving.changed(
+        "teacher", warmup_steps=min(1, config.teacher.warmup_steps)
+    )  # The second step is self-play.
     return [saving.changed("run", steps=steps) for steps in (1, 2)]
 
 
@@ -33,13 +36,14 @@ def conclude(config: Config) -> None:
         "usable tasks": f"{1 - mean('rate/invalid'):.0%} valid, {mean('rate/usable'):.0%} solved only sometimes"
         if not config.run.replay
         else "none are made in a replay",
-        "times": f"{mean('seconds/step'):.1f} s a step, {save_seconds:.1f} s a save",
+        "times": f"{mean('seconds/step'):.1f} s a step, of which {mean('seconds/publish'):.1f} to publish; "
+        f"{save_seconds:.1f} s a save",
         "projected hours": f"{seconds / 3600:.1f} for {steps} steps, an estimate from these two, without queueing",
     }
     say(
         "\n".join(
             [
-                "The smoke test passed: it trained, published, saved and resumed.",
+                "The smoke test passed: it trained, saved and resumed.",
                 *(f"  {k:17}{v}" for k, v in lines.items()),
             ]
         )

@@ -13,29 +13,35 @@ from typing import Any
 import megatron_alive
 from megatron_alive.checkpoint.locate import locate_model
 from megatron_alive.config.recipes import read_config
+from megatron_alive.config.rules import missing_endpoints
 from megatron_alive.config.schema import Config
+from megatron_alive.corpus.source import open_sources
 from megatron_alive.errors import UserError, collecting
 from megatron_alive.launch.cluster import Cluster, gpus_to_request, parse_cluster, place
+from megatron_alive.launch.paths import relative_paths, unmounted_paths, with_absolute_paths
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
-from megatron_alive.preflight import quick_checks, whole_weights
+from megatron_alive.preflight import Inputs, quick_checks, whole_weights
 from megatron_alive.report.folder import commit
 from megatron_alive.report.terminal import warn
 from megatron_alive.rollout import cpu_kernels
 
 # Runs in the batch script, outside any container, since only there is Slurm's client. `starts` has a line for each
-# job: the newest checkpoint when it began.
+# job: the newest checkpoint, and step of a staged warm-up, when it began.
 REQUEUE = """\
-newest() { ls "$run_dir/checkpoints" 2>/dev/null | grep -x 'step_[0-9]*' | tail -n 1; }
+newest() {
+    for kind in checkpoints warmup; do ls "$run_dir/$kind" 2>/dev/null | grep -v damaged | tail -n 1; done | xargs
+}
 requeue_while_advancing() {
     # Finished, or stopped by a mistake that another job would meet too.
     grep -qsx '[02]' "$code/exit-${SLURM_RESTART_COUNT:-0}" && return
     # Not after scancel.
-    squeue -h -j "$SLURM_JOB_ID" -o '%T %r' | grep -q '^RUNNING\\|TimeLimit' || return
+    for _ in 1 2 3 4 5 6; do state=$(squeue -h -j "$SLURM_JOB_ID" -o '%T %r') && break; sleep 10; done
+    grep -q '^RUNNING\\|TimeLimit' <<< "$state" || return
     if [ "$(tail -n 2 "$code/starts" | grep -cx "at $(newest)")" = 2 ]; then
-        echo "Two jobs in a row saved no new step. Giving up."
+        echo "Two jobs in a row saved no new step. Giving up." | tee "$code/given-up"
     else
-        scontrol requeue "$SLURM_JOB_ID"
+        for _ in 1 2 3 4 5 6; do scontrol requeue "$SLURM_JOB_ID" && break; sleep 10; done
     fi
 }
 echo "at $(newest)" >> "$code/starts"
@@ -51,35 +57,59 @@ def checked_config(settings: Sequence[str], cluster: Cluster, dry_run: bool) -> 
         if cluster.executor == "slurm":
             place(config, cluster)
     if cluster.ssh.host:
-        problems += _relative_paths(config)
+        problems += relative_paths(config)
     else:
-        config = _with_absolute_paths(config)
+        config = with_absolute_paths(config)
     if cluster.ssh.host or dry_run:
-        try:
-            locate_model(config.model.path, ["config.json"])
-        except UserError:
-            if problems:
-                raise UserError(*problems) from None
-            warn(f"{config.model.path} is out of reach here, so the layout and lengths are not checked yet.")
-        else:
-            make_plan(config, problems)
-        return config
-    inputs = quick_checks(config, problems)
-    if cluster.executor == "local":
-        return config
+        _check_settings(config, problems)
+    else:
+        inputs = quick_checks(config, problems)
+        config = config if cluster.executor == "local" else _with_fetched_models(inputs, cluster)
+    if cluster.container_image and not config.data.cache:  # A container's home folder may not outlast it.
+        config = config.changed("data", cache=f"{config.run.dir}/corpus")
+    unmounted = unmounted_paths(config, cluster.mounts, not cluster.ssh.host) if cluster.container_image else []
+    if unmounted and not dry_run:
+        raise UserError(*unmounted)
+    for problem in unmounted:
+        warn(problem)
+    return config
+
+
+def _check_settings(config: Config, problems: list[str]) -> None:
+    problems = [*problems, *missing_endpoints(config)]
     try:
-        whole_weights(inputs.folder, inputs.model)
-    except UserError as error:
-        advice = [] if Path(config.model.path).exists() else ["Jobs run offline: run `alive prepare` first."]
-        raise UserError(*error.problems, *advice) from None
-    if not (cluster.gpus_per_node or cluster.container_image or config.run.replay or cpu_kernels.has_own_kernels()):
+        locate_model(config.model.path, ["config.json"])
+    except UserError:
+        if problems:
+            raise UserError(*problems) from None
+        warn(f"{config.model.path} is out of reach here, so the layout and lengths are not checked yet.")
+    else:
+        make_plan(config, problems)
+
+
+def _with_fetched_models(inputs: Inputs, cluster: Cluster) -> Config:
+    config = inputs.config
+    for section, own in (("model", inputs), ("constructor", inputs.second)):
+        if own:
+            try:
+                whole_weights(own.folder, own.model)
+            except UserError as error:
+                advice = (
+                    [] if Path(own.config.model.path).exists() else ["Jobs run offline: run `alive prepare` first."]
+                )
+                raise UserError(*error.problems, *advice) from None
+            config = config.changed(section, path=str(own.folder))
+    for source in () if config.run.replay else open_sources(config.data):
+        source.stamp()  # fetches a hub dataset that is not here yet
+    if config.samples and not (cluster.gpus_per_node or cluster.container_image or cpu_kernels.has_own_kernels()):
         cpu_kernels.ensure_library()
-    return config.changed("model", path=str(inputs.folder))
+    return config
 
 
 def stage(config: Config, cluster: Cluster, smoke: bool, folder: Path) -> dict[str, Any]:
     """Fills `folder`, which becomes the job's working directory, and returns what NeMo-Run must be told."""
     _copy_code(folder)
+    config = _with_copied_plugins(config, folder)
     is_slurm = cluster.executor == "slurm"
     submission = Submission(config, cluster, smoke)
     if smoke:
@@ -105,25 +135,15 @@ def _quote(text: str) -> str:
     return shlex.quote(text).replace("/nemo_run", "/''nemo_run")
 
 
-def _paths(config: Config) -> dict[tuple[str, str], str]:
-    paths = {("run", "dir"): config.run.dir, ("run", "replay"): config.run.replay, ("data", "path"): config.data.path}
-    if Path(config.model.path).expanduser().exists():
-        paths["model", "path"] = config.model.path
-    return {key: path for key, path in paths.items() if path and not path.startswith("builtin:")}
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    for (section, key), path in _paths(config).items():
-        config = config.changed(section, **{key: str(Path(path).expanduser().absolute())})
+def _with_copied_plugins(config: Config, folder: Path) -> Config:
+    """A plugin's own file goes with the code. What that imports must be installed on the nodes."""
+    for key in ("constructor", "matcher"):
+        home, _, function = getattr(config.selfplay, key).rpartition(":")
+        file = Path(home if home.endswith(".py") else f"{home.replace('.', '/')}.py").expanduser()
+        if home and file.is_file():
+            shutil.copyfile(file, folder / f"plugin_{key}.py")
+            config = config.changed("selfplay", **{key: f"plugin_{key}.py:{function}"})
     return config
-
-
-def _relative_paths(config: Config) -> list[str]:
-    return [
-        f"{'.'.join(key)} is {path!r}, but over SSH it must be an absolute path on the cluster."
-        for key, path in _paths(config).items()
-        if not path.startswith("/")
-    ]
 
 
 def _copy_code(folder: Path) -> None:

@@ -25,6 +25,8 @@ def launch(settings: Sequence[str], cluster_file: str, dry_run: bool, smoke: boo
         config = checked_config(settings, cluster, dry_run or bool(problems))
     if problems:
         raise UserError(*problems)
+    if smoke and config.teacher.stage != "live":
+        raise UserError("--smoke rehearses live steps. Leave out teacher.stage, or set teacher.warmup_steps=0.")
     if smoke:
         cluster = cluster.model_copy(update={"time": cluster.smoke_time, "signal_seconds": 0})
 

@@ -12,8 +12,8 @@ from megatron_alive.config.schema import ObjectiveConfig
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
-Term = Literal["constructor", "solver", "fcp", "distill"]
-TERMS: tuple[Term, ...] = ("constructor", "solver", "fcp", "distill")
+Term = Literal["constructor", "solver", "fcp", "distill", "sft"]
+TERMS: tuple[Term, ...] = ("constructor", "solver", "fcp", "distill", "sft")
 POLICY_TERMS = TERMS[:2]
 
 
@@ -35,7 +35,13 @@ class Weighted:
 
 
 def term_coefficients(objective: ObjectiveConfig) -> dict[Term, float]:
-    return {"constructor": 1.0, "solver": 1.0, "fcp": objective.fcp_weight, "distill": objective.distill_weight}
+    return {
+        "constructor": 1.0,
+        "solver": 1.0,
+        "fcp": objective.fcp_weight,
+        "distill": objective.distill_weight,
+        "sft": 1.0,
+    }
 
 
 def split_into_updates(samples: Sequence[Sample], objective: ObjectiveConfig) -> list[list[Weighted]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_alive.checkpoint.architecture import Architecture
-from megatron_alive.checkpoint.table import weights
+from megatron_alive.checkpoint.table import count_parameters
 from megatron_alive.config.schema import Config
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
@@ -26,7 +26,7 @@ class DiskNeeds:
 
 def disk_needs(config: Config, model: Architecture) -> DiskNeeds:
     settings, steps = config.checkpoint, config.run.steps
-    parameters = sum(weight.size for weight in weights(model))
+    parameters = count_parameters(model) * (1 + (config.selfplay.constructor == "decoupled"))
     bare = parameters * DTYPE_BYTES[config.model.dtype]
     whole = bare + parameters * OPTIMIZER_BYTES
     saves = steps if settings.minutes else -(-steps // settings.every) if settings.every else 0

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron_alive.checkpoint.architecture import Architecture, read_architecture
+from megatron_alive.checkpoint.architecture import read_architecture
 from megatron_alive.checkpoint.locate import locate_model
-from megatron_alive.checkpoint.table import weights
+from megatron_alive.checkpoint.table import count_parameters
 from megatron_alive.config.layout import model_problems
 from megatron_alive.config.schema import GPU_BYTES, Config
 from megatron_alive.errors import UserError, collecting
+from megatron_alive.launch.site import demands
 from megatron_alive.plan.disk import DiskNeeds, disk_needs
 from megatron_alive.plan.memory import RankMemory, rank_memory, server_memory
 from megatron_alive.selfplay.lengths import context_problems, longest_sequences, rough_template_tokens
-
-WARM_UP_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Plan:
     server_cache_tokens: int | None
     tokens: Tokens
     disk: DiskNeeds
-    teacher_calls: int  # of the paper's warm-up
+    teacher_calls: int  # at most; without a teacher, what a warm-up would make
     gpu_bytes: int | None
     shortfalls: list[str]
     fits: bool | None
@@ -61,12 +60,16 @@ def make_plan(config: Config, known_problems: Sequence[str] = ()) -> Plan:
     sequence, rollout, rates = max(longest.values()), config.rollout, config.plan
     stages = [rank_memory(config, model, stage, sequence) for stage in range(config.parallel.pipeline)]
     server, tokens = server_memory(config, model), _tokens(config, templates)
-    server_gpus = 0 if config.run.replay else (len(rollout.urls) or rollout.servers) * rollout.tensor
+    wanted = demands(config)
+    server_gpus = config.samples * (len(rollout.urls) + sum(servers for _, servers in wanted)) * rollout.tensor
     capacity, cache, shortfalls = GPU_BYTES.get(rates.gpu or ""), None, []
     if capacity:
         allowed = capacity * rollout.memory(rollout.shared_gpus)
         cache = max(0, int(server.cache(allowed)))
-        if (excess := max(stage.gpu for stage in stages) + allowed * rollout.shared_gpus - capacity) > 0:
+        # On a single GPU a second model, taken to be of the same size, is there too.
+        together = wanted if rollout.shared_gpus and config.parallel.processes == 1 else wanted[:1]
+        trainer, beside = max(stage.gpu for stage in stages), allowed * (rollout.shared_gpus and config.samples)
+        if (excess := sum(trainer * bool(ranks) + beside for ranks, _ in together) - capacity) > 0:
             shortfalls.append(
                 f"The trainer needs {excess / 1e9:.1f} GB more on a GPU. Raise parallel.pipeline, expert or tensor, "
                 "set actor.recompute or optimizer.offload, or lower actor.row_tokens."
@@ -79,10 +82,13 @@ def make_plan(config: Config, known_problems: Sequence[str] = ()) -> Plan:
         hours = config.run.steps * seconds / 3600
     selfplay = config.selfplay
     reviews = selfplay.documents_per_step * selfplay.tasks_per_document * selfplay.solutions_per_task
+    reviewed_steps = {"policy": min(config.teacher.warmup_steps, config.run.steps), "teacher": config.run.steps}.get(
+        selfplay.reviewer, 0
+    )
     return Plan(
-        parameters=sum(weight.size for weight in weights(model)),
-        active_parameters=_active_parameters(model),
-        trainer_gpus=config.parallel.processes,
+        parameters=count_parameters(model),
+        active_parameters=count_parameters(model, model.active_experts),
+        trainer_gpus=sum(ranks for ranks, _ in wanted),
         server_gpus=server_gpus,
         longest_sequence=sequence,
         stages=stages,
@@ -91,16 +97,12 @@ def make_plan(config: Config, known_problems: Sequence[str] = ()) -> Plan:
         server_cache_tokens=None if cache is None else cache // server.token,
         tokens=tokens,
         disk=disk_needs(config, model),
-        teacher_calls=reviews * min(WARM_UP_STEPS, config.run.steps),
+        teacher_calls=min(reviews, config.teacher.reviews_per_step or reviews) * reviewed_steps,
         gpu_bytes=capacity,
         shortfalls=shortfalls,
         fits=not shortfalls if capacity else None,
         hours=hours,
     )
-
-
-def _active_parameters(model: Architecture) -> int:
-    return sum(w.size for w in weights(model) if len(w.index) < 2 or w.index[1] < model.active_experts)
 
 
 def _tokens(config: Config, templates: dict[str, int]) -> Tokens:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_alive.checkpoint.architecture import Architecture
-from megatron_alive.checkpoint.table import EMBEDDING, OUTPUT, ROUTER, Weight, blocks
+from megatron_alive.checkpoint.table import EMBEDDING, OUTPUT, ROUTER, Weight, blocks, count_parameters
 from megatron_alive.config.layout import stage_layers
 from megatron_alive.config.schema import Config
 from megatron_alive.plan.disk import DTYPE_BYTES
@@ -48,7 +48,7 @@ class ServerMemory:
 def rank_memory(config: Config, model: Architecture, stage: int, longest_sequence: int) -> RankMemory:
     """Of the fullest rank of a pipeline stage."""
     parallel, width = config.parallel, DTYPE_BYTES[config.model.dtype]
-    embedding, layer, *_, head = blocks(model)
+    embedding, layer, head = blocks(replace(model, layers=1))
     layers = stage_layers(model.layers, parallel.pipeline)[stage]
     is_first, is_last = stage == 0, stage == parallel.pipeline - 1
     held = layer * layers + embedding * (is_first or (is_last and model.tied)) + head * is_last
@@ -69,7 +69,7 @@ def rank_memory(config: Config, model: Architecture, stage: int, longest_sequenc
         own += min(padded // replicas, sum(sizes))
 
     weights, optimizer = (elements + frozen) * width, own * (8 if width == 4 else 12)
-    # A save gathers a stage's optimizer state on one of its replicas.
+    # Megatron saves and loads a rank's optimizer state whole, not spread over its replicas.
     host = weights + 12 * elements + 2 * weights * bool(config.objective.constructor_kl or config.objective.solver_kl)
     if config.optimizer.offload:
         host, optimizer = host + optimizer + 4 * own, 0
@@ -82,7 +82,7 @@ def rank_memory(config: Config, model: Architecture, stage: int, longest_sequenc
 
 def server_memory(config: Config, model: Architecture) -> ServerMemory:
     width, tensor = DTYPE_BYTES[config.model.dtype], config.rollout.tensor
-    parameters = sum(weight.size for block in blocks(model) for weight in block)
+    parameters = count_parameters(model)
     token = 2 * model.layers * max(1, model.kv_heads // tensor) * model.head_size
     return ServerMemory(width * parameters // tensor, width * token)
 

@@ -1,7 +1,7 @@
 """A plan, for people."""
 
 from megatron_alive.config.schema import Config
-from megatron_alive.plan.estimate import WARM_UP_STEPS, Plan
+from megatron_alive.plan.estimate import Plan
 from megatron_alive.plan.memory import RESERVE
 
 
@@ -10,6 +10,7 @@ def describe(config: Config, plan: Plan) -> str:
     rank = max(plan.stages, key=lambda stage: stage.gpu)
     layout = f"TP {parallel.tensor} × PP {parallel.pipeline} × DP {parallel.data}, EP {parallel.expert}"
     servers = f"{plan.server_gpus // rollout.tensor} × TP {rollout.tensor}"
+    host, ranks = max(stage.host for stage in plan.stages), min(8, parallel.processes)
     cache = "name a GPU with --gpu"
     if plan.server_cache is not None:
         cache = f"{_size(plan.server_cache)}, {plan.server_cache_tokens:,} tokens"
@@ -26,7 +27,7 @@ def describe(config: Config, plan: Plan) -> str:
             "activations *": _size(rank.activations),
             "CUDA and NCCL *": _size(RESERVE),
             "total *": _size(rank.gpu),
-            "host memory *": f"{_size(max(stage.host for stage in plan.stages))} for one rank, while it saves",
+            "host memory *": f"{_size(host)} a rank, {_size(host * ranks)} for a node of {ranks}, to save or resume",
         },
         "A server's GPU": {"weights": _size(plan.server_weights), "cache *": cache},
         f"A step, with outputs at {config.plan.response_share:.0%} of their limits": {
@@ -38,7 +39,7 @@ def describe(config: Config, plan: Plan) -> str:
         f"The run of {config.run.steps:,} steps": {
             "disk": f"{_size(disk.total)}: checkpoints {_size(disk.checkpoints)} ({_size(disk.one_checkpoint)} each), "
             f"snapshots {_size(disk.snapshots)}, export {_size(disk.export)}, records * {_size(disk.records)}",
-            "teacher's calls": f"none; the paper's {WARM_UP_STEPS}-step warm-up would make {plan.teacher_calls:,}",
+            "teacher's calls": f"up to {plan.teacher_calls:,}{'' if config.teacher.model else ', if a teacher is set'}",
             "hours *": f"{plan.hours:,.1f}"
             if plan.hours
             else "set plan.sampled_tokens_per_second and plan.trained_tokens_per_second",

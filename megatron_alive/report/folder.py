@@ -14,8 +14,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from megatron_alive.checkpoint.atomic import write_whole
-from megatron_alive.config.recipes import SETTINGS, flatten
-from megatron_alive.config.schema import Config
+from megatron_alive.config.recipes import flatten
+from megatron_alive.config.schema import Config, SourceConfig
 from megatron_alive.errors import UserError
 from megatron_alive.objective.samples import Sample
 from megatron_alive.report.samples import encode_lines, encode_samples, sample_file, step_name
@@ -24,11 +24,18 @@ from megatron_alive.selfplay.episode import Episode
 RUN_FORMAT = 1
 RECORDS = ("metrics.jsonl", "episodes", "samples", "snapshots")
 PACKAGES = ("megatron-alive", "megatron-core", "vllm", "torch", "transformers", "transformer-engine")
-# These do not change what a run learns, so they may differ when it resumes. Fingerprints stand in for the two paths.
+# These do not change what a run learns, so they may differ when it resumes. Fingerprints stand in for the inputs.
 FREE_SETTINGS = (
-    "model.path", "data.path", "parallel.", "rollout.", "checkpoint.", "actor.row_tokens", "actor.recompute",
-    "actor.kernels", "optimizer.offload", "optimizer.max_skipped_updates", "run.dir", "run.steps",
-    "run.episodes_kept", "run.record_samples", "run.accept_changes", "plan.",
+    "model.path", "constructor.path", "constructor.servers", "teacher.stage", "parallel.", "rollout.", "checkpoint.",
+    "plan.", "actor.row_tokens", "actor.recompute", "actor.kernels", "optimizer.offload",
+    "optimizer.max_skipped_updates", "run.dir", "run.steps", "run.episodes_kept", "run.record_samples",
+    "run.accept_changes",
+    *(f"data.{key}" for key in ("path", "sources", "cache", *SourceConfig.READING)),
+    *(
+        f"{endpoint}.{key}"
+        for endpoint in ("teacher", "constructor")
+        for key in ("url", "key_variable", "max_requests", "timeout_seconds", "patience_seconds", "max_total_tokens")
+    ),
 )  # fmt: skip
 
 
@@ -86,9 +93,11 @@ class RunFolder:
             for name, fingerprint in fingerprints.items()
             if saved.get(f"written_by.fingerprints.{name}") != fingerprint
         ]
+        defaults = flatten(Config().model_dump(mode="json"))
         for key, value in flatten(self._resolved()).items():
-            before = saved.get(key, SETTINGS[key].default)
-            if before != value and not key.startswith(FREE_SETTINGS):
+            before = saved.get(key, defaults[key])
+            shapes_the_rate = key == "run.steps" and self._config.optimizer.schedule != "constant"
+            if before != value and (shapes_the_rate or not key.startswith(FREE_SETTINGS)):
                 changes.append(
                     f"{key} has changed." if "template" in key else f"{key} was {before!r}, and is now {value!r}."
                 )
@@ -101,6 +110,11 @@ class RunFolder:
             settings["run"]["replay"] = str(Path(self._config.run.replay).expanduser().resolve())
         return settings
 
+    def write_config(self, fingerprints: dict[str, str]) -> None:
+        provenance = {"packages": _versions(), "commit": commit(), "fingerprints": fingerprints}
+        content = {"format_version": RUN_FORMAT, "written_by": provenance, **self._resolved()}
+        write_whole(self.path / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+
     def begin(self, after_step: int, fingerprints: dict[str, str]) -> None:
         """Writes the config, and takes back the records of steps that will be run again."""
         metrics = read_metrics(self.path)
@@ -112,9 +126,7 @@ class RunFolder:
                     (earlier / name).write_bytes((self.path / name).read_bytes())
                 elif (self.path / name).exists():
                     (self.path / name).rename(earlier / name)
-        provenance = {"packages": _versions(), "commit": commit(), "fingerprints": fingerprints}
-        content = {"format_version": RUN_FORMAT, "written_by": provenance, **self._resolved()}
-        write_whole(self.path / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+        self.write_config(fingerprints)
         write_whole(self.path / "metrics.jsonl", encode_lines(line for line in metrics if line["step"] <= after_step))
         for name in ("episodes", "samples"):
             for path in (self.path / name).glob("step_*.jsonl"):

@@ -21,6 +21,11 @@ def sample_file(run: Path, step: int) -> Path:
     return run.expanduser() / "samples" / f"{step_name(step)}.jsonl"
 
 
+def staged_steps(run: Path) -> int:
+    """How many steps of a staged warm-up have been generated."""
+    return len(list(run.glob("warmup/step_*.jsonl")))
+
+
 def encode_lines(records: Iterable[dict[str, Any]]) -> bytes:
     return b"".join(orjson.dumps(r, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE) for r in records)
 

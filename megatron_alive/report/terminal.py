@@ -16,6 +16,9 @@ COLUMNS = {
     "review_score": "review {:.2f}",
     "rate/invalid": "invalid {:.0%}",
     "loss/fcp": "fcp loss {:.2f}",
+    "loss/distill": "distill loss {:.2f}",
+    "loss/sft": "sft loss {:.2f}",
+    "teacher/tokens": "teacher {:,} tokens",
     "grad_norm": "grad {:.3g}",
     "clipped": "clipped {:.0%}",
     "logprob_gap": "gap {:.0e}",
@@ -33,7 +36,8 @@ def warn(text: str) -> None:
 
 
 def step_line(step: int, steps: int, metrics: dict[str, float | None]) -> str:
-    columns = [form.format(metrics[key]) for key, form in COLUMNS.items() if metrics.get(key) is not None]
+    shown = metrics | ({} if metrics.get("trained/fcp") else {"loss/fcp": None})
+    columns = [form.format(shown[key]) for key, form in COLUMNS.items() if shown.get(key) is not None]
     # A batch job's log has no progress bar.
     left = tqdm.format_interval((steps - step) * (metrics.get("seconds/step") or 0))
     return " | ".join([f"step {step}/{steps}", *columns, *[f"{left} left"] * (not sys.stderr.isatty())])
@@ -57,6 +61,8 @@ def example(episodes: Sequence[Episode]) -> str | None:
         "Solution": f"{attempt.output.text.strip()}   [{'matches' if attempt.match else 'no match'}]",
         "Critique": f"{attempt.critique}   [score {'unreadable' if attempt.score is None else attempt.score}]",
     }
+    if not attempt.review:
+        del parts["Critique"]
     return "\n".join(
         textwrap.fill(text, 110, initial_indent=f"  {name + ':':10}", subsequent_indent=" " * 12, max_lines=12)
         for name, text in parts.items()

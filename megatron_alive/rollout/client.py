@@ -31,9 +31,9 @@ class _Server:
 
 
 class Client:
-    """For one version of the weights. `lost` says why, for each server that has failed."""
+    """For one version of the weights, or None if they never change. `lost` says why each failed server did."""
 
-    def __init__(self, urls: Sequence[str], version: str, max_requests: int, timeout: float) -> None:
+    def __init__(self, urls: Sequence[str], version: str | None, max_requests: int, timeout: float) -> None:
         self._servers = [_Server(url, max_requests) for url in urls]
         self._version, self._timeout = version, timeout
         self.lost: dict[str, str] = {}
@@ -66,7 +66,7 @@ class Client:
                 continue
             choice = reply["choices"][0]
             versions = {span["version"] for span in choice["weight_versions"] or ()}
-            if choice["finish_reason"] not in ("stop", "length") or versions != {self._version}:
+            if choice["finish_reason"] not in ("stop", "length") or (self._version and versions != {self._version}):
                 self.lost[server.url] = f"it ended with {choice['finish_reason']!r}, at weight version {versions}"
                 continue
             self.cached_tokens += (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0

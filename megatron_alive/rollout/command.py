@@ -12,8 +12,10 @@ from megatron_alive.rollout import cpu_kernels, plugin
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
 
-def server_order(config: Config, model: Path, context: int, transport: str, on_gpu: bool, shared: bool) -> Order:
-    """The server starts with random weights: the first publish gives it real ones, as every later one does."""
+def server_order(
+    config: Config, model: Path, context: int, transport: str, on_gpu: bool, shared: bool, loads: bool
+) -> Order:
+    """Unless it `loads` the model's, a server starts with random weights, and the first publish gives it real ones."""
     rollout = config.rollout
     options: dict[str, object] = {
         "host": HOST,
@@ -21,7 +23,7 @@ def server_order(config: Config, model: Path, context: int, transport: str, on_g
         "dtype": config.model.dtype,
         "max-model-len": context,
         "tensor-parallel-size": rollout.tensor,
-        "load-format": "dummy",
+        "load-format": "auto" if loads else "dummy",
         "generation-config": "vllm",  # or the model's generation_config.json would set top-k and top-p
         "logprobs-mode": "processed_logprobs",  # or they would ignore the temperature
         "weight-transfer-config": json.dumps({"backend": plugin.FILE_ENGINE if transport == "files" else "nccl"}),
@@ -37,6 +39,7 @@ def server_order(config: Config, model: Path, context: int, transport: str, on_g
         options["block-size"] = 32
         flags.append("enforce-eager")
         environment |= {"VLLM_CPU_KVCACHE_SPACE": str(rollout.cpu_cache_gb), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        environment["TORCHDYNAMO_DISABLE"] = "1"  # or the first request waits for a compiler
         if rollout.tensor == 1:
             options["distributed-executor-backend"] = "uni"
             environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the CPU platform adds a worker process anyway

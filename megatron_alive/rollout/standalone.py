@@ -3,7 +3,8 @@
 import os
 
 from megatron_alive.checkpoint.architecture import read_architecture
-from megatron_alive.checkpoint.locate import ASSETS, locate_model
+from megatron_alive.checkpoint.locate import locate_model
+from megatron_alive.checkpoint.manifest import is_megatron
 from megatron_alive.config.layout import model_problems
 from megatron_alive.config.schema import Config
 from megatron_alive.errors import UserError
@@ -17,12 +18,14 @@ from megatron_alive.secret import VARIABLE
 def become_server(config: Config, host: str, port: int) -> None:
     if len(os.environ.get(VARIABLE, "")) < 16:
         raise UserError(f"Set {VARIABLE} to a secret of 16 or more characters, here and for the run that will connect.")
-    folder = locate_model(config.model.path, ASSETS)
+    folder = locate_model(config.model.path)
     model = read_architecture(folder)
     if problems := list(model_problems(config, model)):
         raise UserError(*problems)
     site = Site(host, bool(visible_gpus()), [], [], config.rollout.shared_gpus)
     _, context = open_prompts(config, folder, model)
-    order = server_order(config, folder, context, site.transport(config), site.on_gpu, site.shared_gpus)
+    order = server_order(
+        config, folder, context, site.transport(config), site.on_gpu, site.shared_gpus, loads=not is_megatron(folder)
+    )
     command = [{HOST: host, PORT: str(port)}.get(argument, argument) for argument in order.command]
     os.execvpe(command[0], command, os.environ | order.environment)

@@ -1,19 +1,26 @@
 """What self-play on one document produces."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from megatron_alive.corpus.document import Document
 from megatron_alive.objective.samples import Ids, Logprobs, Sample, Term
 from megatron_alive.selfplay.masking import Invalid, Masked
 
 
 @dataclass(frozen=True)
 class Output:
-    prompt_ids: Ids
-    ids: Ids
-    logprobs: Logprobs
+    author: str  # policy, frozen, decoupled, teacher, external, program or data
     text: str
-    cut_off: bool
+    said: str  # without its thinking
+    cut_off: bool = False
+    # Empty if it cannot be trained on:
+    prompt_ids: Ids = field(default_factory=lambda: np.zeros(0, np.int32))
+    ids: Ids = field(default_factory=lambda: np.zeros(0, np.int32))
+    logprobs: Logprobs | None = None  # if it was sampled
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,11 @@ class Attempt:
     output: Output
     answer: str | None
     match: bool
-    review: Output | None  # None if its prompt did not fit the context
+    review: Output | None
     critique: str
     score: float | None
-    fcp_prompt_ids: Ids | None  # None without a readable score, or if it did not fit the context
+    fcp_prompt_ids: Ids | None  # None without a readable score
+    overlong: bool  # its review's or FCP's prompt did not fit the context, and so was left out
 
 
 @dataclass(frozen=True)
@@ -43,33 +51,50 @@ class Task:
     solutions: tuple[Solution, ...]
     reward: float
 
+    @property
+    def has_spread(self) -> bool:
+        return any(solution.advantage for solution in self.solutions)
+
 
 @dataclass(frozen=True)
 class Episode:
-    document: str
+    document: Document
     tasks: tuple[Task, ...]
     advantages: tuple[float, ...]
 
-    def samples(self, index: int) -> list[Sample]:
-        """What is trained: always the ids that were sampled, never their text tokenised again."""
+    def samples(self, index: int, terms: Collection[str], filter_groups: bool = False) -> list[Sample]:
+        """What is trained: always the ids that were sampled, never their text tokenised again.
 
-        def policy_sample(term: Term, output: Output, advantage: float) -> Sample:
-            return Sample(index, term, output.prompt_ids, output.ids, advantage, output.logprobs)
-
+        With `filter_groups`, a group of equal rewards leaves its policy term, and so that term's divisor.
+        """
         samples = []
+
+        def add(term: Term, output: Output, advantage: float | None = None, prompt: Ids | None = None) -> None:
+            if term in terms and len(output.ids):
+                logprobs = None if advantage is None else output.logprobs
+                prompt = output.prompt_ids if prompt is None else prompt
+                samples.append(Sample(index, term, prompt, output.ids, advantage, logprobs))
+
         for task, advantage in zip(self.tasks, self.advantages, strict=True):
-            samples.append(policy_sample("constructor", task.output, advantage))
+            if any(self.advantages) or not filter_groups:
+                add("constructor", task.output, advantage)
             for solution in task.solutions:
                 attempt = solution.attempt
-                samples.append(policy_sample("solver", attempt.output, solution.advantage))
+                if task.has_spread or not filter_groups:
+                    add("solver", attempt.output, solution.advantage)
                 if attempt.fcp_prompt_ids is not None:
-                    samples.append(Sample(index, "fcp", attempt.fcp_prompt_ids, attempt.output.ids))
+                    add("fcp", attempt.output, prompt=attempt.fcp_prompt_ids)
+                if attempt.review and attempt.review.author == "teacher" and attempt.score is not None:
+                    add("distill", attempt.review)
+                if attempt.match:
+                    add("sft", attempt.output)
         return samples
 
     def record(self) -> dict[str, Any]:
         """The episode's line in the run's folder."""
         tasks = [
             {
+                "author": task.output.author,
                 "text": task.output.text,
                 "invalid": None if isinstance(task.masked, Masked) else task.masked.value,
                 "query": task.masked.query if isinstance(task.masked, Masked) else None,
@@ -81,6 +106,7 @@ class Episode:
                         "text": solution.attempt.output.text,
                         "answer": solution.attempt.answer,
                         "match": solution.attempt.match,
+                        "reviewer": solution.attempt.review.author if solution.attempt.review else None,
                         "critique": solution.attempt.critique,
                         "score": solution.attempt.score,
                         "reward": solution.reward,
@@ -91,4 +117,4 @@ class Episode:
             }
             for task, advantage in zip(self.tasks, self.advantages, strict=True)
         ]
-        return {"document": self.document, "tasks": tasks}
+        return {"document": self.document.text, "tasks": tasks}

@@ -14,10 +14,12 @@ LEAD_IN_WORDS = 5
 # Scripts that are written without spaces, and Korean, whose particles join the word before them.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _LETTER = rf"[\w--[{_UNSPACED}]]"
-# Inside a word, a number such as 3.5 or 1,000, or a letter and its accent.
-_INSIDE = regex.compile(
-    rf"(?V1)(?<={_LETTER}){_LETTER}|(?<=\d)(?:\.\d|,\d{{3}}(?!\d))|(?<=\d\.)\d|(?<=\d,)\d{{3}}(?!\d)|(?<=\S)\p{{M}}"
+# Inside a word, a number such as 3.5 or 1,000, or a letter and its accent; but not between \times and 12.
+INSIDE = regex.compile(
+    rf"(?V1)(?<={_LETTER})(?!(?<=\\[A-Za-z]+)\d){_LETTER}"
+    rf"|(?<=\d)(?:\.\d|,\d{{3}}(?!\d))|(?<=\d\.)\d|(?<=\d,)\d{{3}}(?!\d)|(?<=\S)\p{{M}}"
 )
+WORD = rf"(?V1)[{_UNSPACED}]\p{{M}}*|{_LETTER}+(?:(?<=\d)[.,]\d{_LETTER}*)*"
 _UNIT = regex.compile(r"\s+|\X")
 _MEANINGFUL = regex.compile(r"[\p{L}\p{N}\p{S}]")
 _LEAD_IN = regex.compile(rf"(?V1)(?:(?:[{_UNSPACED}]|[\S--[{_UNSPACED}]]+)\s*){{0,{LEAD_IN_WORDS}}}", regex.REVERSE)
@@ -36,6 +38,11 @@ class Masked:
     query: str
     target: str
     mask: str
+    places: tuple[tuple[int, int], ...] = ()  # what is hidden of the document
+
+    @property
+    def fields(self) -> dict[str, str]:
+        return {"query": self.query, "mask": self.mask, "lead_in": self.lead_in}
 
     @property
     def lead_in(self) -> str:
@@ -58,6 +65,11 @@ class Masker:
         self._origin[length] = len(document)
         self._folded = "".join(folded)
 
+    @property
+    def mask(self) -> str:
+        """One that the document does not hold."""
+        return self._unused_mask("\0")
+
     def hide(self, span: str | None) -> Masked | Invalid:
         if span is None or not span.strip():
             return Invalid.NO_SPAN
@@ -75,10 +87,10 @@ class Masker:
         mask = self._unused_mask(key)
         edges = [0, *(edge for place in places for edge in place), len(document)]
         query = mask.join(document[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-        return Masked(query, document[slice(*own[0])], mask)
+        return Masked(query, document[slice(*own[0])], mask, tuple(places))
 
     def _is_whole(self, start: int, end: int) -> bool:
-        return not (_INSIDE.match(self._document, start) or _INSIDE.match(self._document, end))
+        return not (INSIDE.match(self._document, start) or INSIDE.match(self._document, end))
 
     def _spellings(self, key: str | Decimal) -> Iterator[tuple[int, int]]:
         """Every place whose text exact match would accept."""

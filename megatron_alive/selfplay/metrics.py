@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from megatron_alive.corpus.document import Document, last_mention
 from megatron_alive.selfplay.episode import Episode
 from megatron_alive.selfplay.masking import Invalid, Masked
+from megatron_alive.selfplay.matching import exact_match
 
 COLLAPSED_SHARE = 0.75
 
@@ -20,7 +22,14 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "reviewer": [attempt.review for attempt in attempts if attempt.review],
     }
     everything = [output for role in outputs.values() for output in role]
-    policy = outputs["constructor"] + outputs["solver"]
+    sampled = [output for output in everything if output.logprobs is not None]
+    policy = [o.logprobs for o in outputs["constructor"] + outputs["solver"] if o.logprobs is not None]
+    on_answers = [
+        _hides_answer(episode.document, task.masked)
+        for episode in episodes
+        for task in episode.tasks
+        if episode.document.answer and isinstance(task.masked, Masked)
+    ]
     queries = [[t.masked.query for t in episode.tasks if isinstance(t.masked, Masked)] for episode in episodes]
     return {
         "reward/constructor": _mean(task.reward for task in tasks),
@@ -28,7 +37,7 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "accuracy": _mean(attempt.match for attempt in attempts),
         "review_score": _mean(attempt.score for attempt in attempts if attempt.score is not None),
         # From the sampler: the trainer skips groups of equal outputs, which are just where entropy has collapsed.
-        "entropy": -sum(float(output.logprobs.sum()) for output in policy) / sum(len(output.ids) for output in policy),
+        "entropy": -sum(float(own.sum()) for own in policy) / sum(map(len, policy)) if policy else None,
         "rate/invalid": _mean(isinstance(task.masked, Invalid) for task in tasks),
         **{f"rate/invalid/{reason}": _mean(task.masked is reason for task in tasks) for reason in Invalid},
         # Solved sometimes but not always: only these reward the constructor.
@@ -37,12 +46,11 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "rate/cut_off": _mean(output.cut_off for output in everything),
         **{f"rate/cut_off/{role}": _mean(output.cut_off for output in group) for role, group in outputs.items()},
         "rate/unanswered": _mean(attempt.answer is None for attempt in attempts),
-        "rate/unreadable": _mean(attempt.score is None for attempt in attempts),
-        "rate/overlong": _mean(
-            a.review is None or (a.score is not None and a.fcp_prompt_ids is None) for a in attempts
-        ),
-        "tokens/prompt": sum(len(output.prompt_ids) for output in everything),
-        "tokens/generated": sum(len(output.ids) for output in everything),
+        "rate/unreadable": _mean(attempt.score is None for attempt in attempts if attempt.review),
+        "rate/overlong": _mean(attempt.overlong for attempt in attempts),
+        "rate/final_answer": _mean(on_answers),
+        "tokens/prompt": sum(len(output.prompt_ids) for output in sampled),
+        "tokens/generated": sum(len(output.ids) for output in sampled),
     }
 
 
@@ -57,6 +65,13 @@ def selfplay_warnings(metrics: dict[str, float | None]) -> list[str]:
             "No task was valid. Read this step's episodes, and check the constructor's template and pattern."
         )
     return warnings
+
+
+def _hides_answer(document: Document, masked: Masked) -> bool:
+    """The target is the final answer, or a mask covers some of its last mention."""
+    start, end = last_mention(document.answer, document.text) or (0, 0)
+    covered = any(first < end and start < last for first, last in masked.places)
+    return covered or exact_match(masked.target, document.answer)
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -28,6 +28,12 @@ class Prompts:
     def build(self, role: str, **fields: str) -> list[int]:
         return self.tokenizer.encode_pieces(fill(self._pieces[role], fields))
 
+    def response_ids(self, role: str, text: str) -> list[int]:
+        """A whole response that says this text, and then stops."""
+        opening = [Piece("\n</think>\n\n")] * self.starts_in_thought(role)
+        end = self.tokenizer.turn_end if self.chat else self.tokenizer.text_end
+        return self.tokenizer.encode_pieces([*opening, Piece(text, "text")]) + [end] * (end is not None)
+
     def starts_in_thought(self, role: str) -> bool:
         """Some chat templates open the thinking block themselves."""
         return self._pieces[role][-1].text.rstrip().endswith("<think>")

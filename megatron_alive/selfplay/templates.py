@@ -101,3 +101,9 @@ def template_problems(key: str, template: str, required: Sequence[str], optional
         yield f"{key} uses {{{name}}}, but its fields are {known}. Write {{{{{name}}}}} to keep the braces as text."
     for name in sorted(set(required) - used):
         yield f"{key} must use {{{name}}}."
+
+
+def as_message(template: str, values: Mapping[str, str], guarded: bool = True) -> str:
+    """As one string. Another's server would read <|im_end|> in it as a control token, so `guarded` parts the two."""
+    pieces = fill(parse(template), values)
+    return "".join(re.sub("<(?=[|｜])", "<\u200b", p.text) if guarded and p.field else p.text for p in pieces)

@@ -38,11 +38,13 @@ class Tokenizer:
         for file in (folder / "config.json", folder / "generation_config.json"):
             named = read_json(file).get("eos_token_id") if file.exists() else None
             ends.update(named if isinstance(named, list) else [named])
+        self.text_end = self.turn_end = self._hf.eos_token_id
         if self.has_chat_template:
             # A base model's config does not name the token that ends a turn.
             turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
             closing = self._control.search(self._hf.apply_chat_template(turns, tokenize=False).rpartition(_PROBE)[2])
-            ends.add(self._controls[closing[0]] if closing else None)
+            self.turn_end = self._controls[closing[0]] if closing else self.text_end
+            ends.add(self.turn_end)
         self.stop_ids = tuple(sorted(token for token in ends if token is not None))
 
     def chat_frame(self, thinking: bool | None) -> tuple[str, str]:

@@ -1,0 +1,3 @@
+# The model at constructor.url constructs.
+selfplay:
+  constructor: external

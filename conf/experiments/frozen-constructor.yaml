@@ -1,0 +1,3 @@
+# A copy of the starting model, or constructor.path, constructs and never trains.
+selfplay:
+  constructor: frozen

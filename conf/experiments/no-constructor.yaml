@@ -1,0 +1,5 @@
+# w/o Constructor: the corpus's own questions are the tasks.
+selfplay:
+  constructor: questions
+objective:
+  terms: [solver, fcp]

@@ -1,0 +1,4 @@
+# Only distillation of the teacher's reviews, for the whole run.
+inherits: external
+objective:
+  terms: [distill]

@@ -1,0 +1,109 @@
+"""A source, read once into a file from which any piece can be fetched without holding the others in memory."""
+
+import hashlib
+import json
+import os
+import struct
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import orjson
+from filelock import FileLock
+from tqdm import tqdm
+
+from megatron_alive.checkpoint.atomic import whole_folder
+from megatron_alive.corpus.chunking import pieces
+from megatron_alive.corpus.document import Document
+from megatron_alive.corpus.source import Source
+from megatron_alive.errors import UserError
+
+# Raise it when reading changes, so that old copies are made again.
+VERSION = 1
+# Tokenising a whole corpus would take hours. Documents are cut to this size now, and into chunks as they are needed.
+PIECE_CHARACTERS = 2**16
+# A smaller source is read again in a second, so no copy of it is kept.
+KEPT_FROM_BYTES = 32 * 2**20
+OFFSET = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Summary:
+    documents: int
+    empty: int
+    questions: int
+    pieces: int
+    fingerprint: str
+    stamp: str
+
+
+class Index:
+    def __init__(self, source: Source, cache: Path) -> None:
+        self.source = source
+        state, size = source.stamp()
+        stamp = hashlib.sha256(repr((VERSION, state)).encode()).hexdigest()
+        if size < KEPT_FROM_BYTES:
+            with tempfile.TemporaryDirectory() as scratch:
+                self._open(_build(source, Path(scratch), stamp))
+            return
+        settings = source.config.model_dump(include=set(source.config.READING))
+        identity = repr((settings, source.dataset_name or Path(source.name).expanduser().absolute()))
+        folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.exists() or _summary(folder).stamp != stamp:
+                    with whole_folder(folder) as partial:
+                        _build(source, partial, stamp)
+                self._open(folder)
+        except OSError as error:
+            raise UserError(f"The corpus cannot be copied to {cache}: {error.strerror}. Set data.cache.") from None
+
+    def _open(self, folder: Path) -> None:
+        """The files stay readable after their folder is removed or replaced."""
+        self.summary = _summary(folder)
+        self._descriptors = [os.open(folder / name, os.O_RDONLY) for name in ("offsets", "pieces")]
+
+    def __del__(self) -> None:
+        for descriptor in getattr(self, "_descriptors", ()):
+            os.close(descriptor)
+
+    def __getitem__(self, number: int) -> Document:
+        offsets, content = self._descriptors
+        (start,), (end,) = OFFSET.iter_unpack(os.pread(offsets, 2 * OFFSET.size, number * OFFSET.size))
+        return Document(**orjson.loads(os.pread(content, end - start, start)))
+
+
+def _summary(folder: Path) -> Summary:
+    return Summary(**json.loads((folder / "summary.json").read_text()))
+
+
+def _build(source: Source, folder: Path, stamp: str) -> Path:
+    documents = empty = questions = written = size = 0
+    digest = hashlib.sha256()
+    with (folder / "offsets").open("wb") as offsets, (folder / "pieces").open("wb") as content:
+        offsets.write(OFFSET.pack(0))
+        for document in tqdm(source, "Reading the corpus", unit=" documents", delay=2, leave=False, disable=None):
+            if not document.text.strip():
+                empty += 1
+                continue
+            documents += 1
+            questions += bool(document.question)
+            for piece in _pieces(document):
+                encoded = orjson.dumps({name: value for name, value in vars(piece).items() if value})
+                digest.update(encoded)
+                size += content.write(encoded)
+                offsets.write(OFFSET.pack(size))
+                written += 1
+    if not documents:
+        raise UserError(f"{source.name} holds no document with any text.")
+    summary = Summary(documents, empty, questions, written, digest.hexdigest()[:16], stamp)
+    (folder / "summary.json").write_text(json.dumps(asdict(summary)))
+    return folder
+
+
+def _pieces(document: Document) -> list[Document]:
+    text = document.text
+    if len(text) <= PIECE_CHARACTERS or document.question:
+        return [document]
+    return [replace(document, text=text[start:end]) for start, end in pieces(text, PIECE_CHARACTERS)]

@@ -1,0 +1,139 @@
+"""The documents of one source: its files, or a dataset on the hub."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from megatron_alive.config.schema import DataConfig, SourceConfig
+from megatron_alive.corpus.arrow_records import BATCH_ROWS, arrow_records, numbered
+from megatron_alive.corpus.chunking import pieces
+from megatron_alive.corpus.csv_records import csv_records
+from megatron_alive.corpus.decoding import Text, open_text
+from megatron_alive.corpus.document import Document
+from megatron_alive.corpus.files import FORMATS, SAMPLE, Listing, hub_name, list_files, suffix
+from megatron_alive.corpus.json_records import json_records
+from megatron_alive.corpus.layouts import PRESETS, Layout, plain_name, wanted_layout
+from megatron_alive.errors import UserError
+
+# A text file is one document, or several of about this many characters.
+TEXT_BLOCK = 2**22
+
+_plain_name = lru_cache(maxsize=1024)(plain_name)
+
+
+def open_sources(data: DataConfig) -> list["Source"]:
+    if not (data.sources or data.path or data.preset):
+        raise UserError(f"data.path is not set. Give a file, folder, glob or hub dataset, or {SAMPLE}.")
+    return [Source(config) for config in data.sources or [data]]
+
+
+class Source:
+    def __init__(self, config: SourceConfig) -> None:
+        self.config = config
+        self.name = config.path or PRESETS[config.preset or ""].dataset
+        self.dataset_name = hub_name(config.path) if config.path else self.name
+        self.listing = Listing([], []) if self.dataset_name else list_files(config.path)
+
+    def check_columns(self) -> None:
+        """Reads the start of each file, so that most mistakes are found before the first is read through."""
+        for path in self.listing.files:
+            next(self._file_documents(path), None)
+
+    def stamp(self) -> tuple[str, int]:
+        """Something that changes when the content does, and the size in bytes."""
+        if self.dataset_name:
+            return self._dataset._fingerprint, self._dataset.data.nbytes
+        states = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.listing.files]
+        return repr(states), sum(size for _, size, _ in states)
+
+    def __iter__(self) -> Iterator[Document]:
+        """Empty ones too."""
+        if self.dataset_name:
+            table = self._dataset.select_columns(self._needed(self.name, self._dataset.column_names))
+            rows = (row for batch in table.with_format("arrow").iter(BATCH_ROWS) for row in batch.to_pylist())
+            yield from self._documents(self.name, numbered(rows))
+        for path in self.listing.files:
+            yield from self._file_documents(path)
+
+    @cached_property
+    def _dataset(self) -> Any:
+        for name, value in (("HF_HUB_DISABLE_TELEMETRY", "1"), ("HF_UPDATE_DOWNLOAD_COUNTS", "0")):
+            os.environ.setdefault(name, value)
+        import datasets
+
+        usual = next((preset.subset for preset in PRESETS.values() if preset.dataset == self.dataset_name), "")
+        try:
+            return datasets.load_dataset(
+                self.dataset_name, self.config.subset or usual or None, split=self.config.split
+            )
+        except Exception as error:
+            # A wrong subset or split is a ValueError that lists the right ones. Others can repeat a proxy's password.
+            cause = error if isinstance(error, ValueError) else type(error).__name__
+            raise UserError(
+                f"The corpus {self.name!r} is no file here, and could not be loaded from the hub: {cause}. "
+                "A gated dataset needs HF_TOKEN, and an offline job needs `alive prepare` first."
+            ) from None
+
+    def _file_documents(self, path: Path) -> Iterator[Document]:
+        kind = FORMATS.get(suffix(path)) or self._guess_format(path)
+        if kind == "arrow":
+            yield from self._documents(path, arrow_records(path, lambda names: self._needed(path, names)))
+            return
+        with open_text(path, self.config.encoding) as text:
+            if kind == "text":
+                yield from _text_documents(text)
+            else:
+                yield from self._documents(path, (json_records if kind == "json" else csv_records)(text, self._fits))
+
+    def _guess_format(self, path: Path) -> str:
+        with path.open("rb") as file:
+            if file.read(4) == b"PAR1":
+                return "arrow"
+        with open_text(path, self.config.encoding) as text:
+            return "json" if "".join(text.read(1024).split()).startswith(('{"', '[{"')) else "text"
+
+    def _fits(self, columns: Iterable[str]) -> bool:
+        names = set(map(plain_name, columns))
+        layout = wanted_layout(self.config, names)
+        return layout is not None and names.issuperset(layout.columns)
+
+    def _needed(self, where: object, columns: list[str]) -> list[str]:
+        layout = self._layout(where, columns)
+        return [column for column in columns if plain_name(column) in layout.columns + layout.optional]
+
+    def _layout(self, where: object, columns: list[str], layout: Layout | None = None) -> Layout:
+        layout, names = layout or wanted_layout(self.config, columns), set(map(_plain_name, columns))
+        if layout and names.issuperset(layout.columns):
+            return layout
+        lacking = f"no {min(set(layout.columns) - names)!r}" if layout else "no column with a usual name"
+        listed = ", ".join(column[:40] for column in columns[:30]) or "none"
+        raise UserError(f"{where} has {lacking}. Its columns are: {listed}. Set data.column or data.template.")
+
+    def _documents(self, name: object, records: Iterator[tuple[str, Any]]) -> Iterator[Document]:
+        """The first record settles the layout, so a later one that lacks a column is not read as another kind."""
+        layout = None
+        for place, record in records:
+            where = f"{name}, {place}"
+            if isinstance(record, str) or record is None:
+                yield from self._documents(name, iter([(place, {self.config.column or "text": record})]))
+                continue
+            if not isinstance(record, dict):
+                raise UserError(f"{where} holds a {type(record).__name__}, but should hold an object or a text.")
+            layout = self._layout(where, list(map(str, record)), layout)
+            values = {_plain_name(column): value for column, value in reversed(record.items())}
+            try:
+                yield layout.build(values | {column: record[column] for column in layout.columns if column in record})
+            except ValueError as error:
+                raise UserError(f"{where}: {error}.") from None
+
+
+def _text_documents(text: Text) -> Iterator[Document]:
+    rest = text.read(TEXT_BLOCK)
+    while more := text.read(TEXT_BLOCK):
+        *whole, (last, _) = list(pieces(rest := rest + more, TEXT_BLOCK)) or [(len(rest), 0)]
+        yield from (Document(rest[start:end]) for start, end in whole)
+        rest = rest[last:]
+    spans = list(pieces(rest, 2 * TEXT_BLOCK)) or [(0, 0)]
+    yield from (Document(rest[start:end]) for start, end in spans)

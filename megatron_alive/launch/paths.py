@@ -1,0 +1,67 @@
+"""The paths in a run's settings, as a job on other machines will need them."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.constants import HF_HOME
+
+from megatron_alive.config.schema import Config
+from megatron_alive.corpus.files import SAMPLE, hub_name
+
+
+def with_absolute_paths(config: Config) -> Config:
+    return _mapped(config, lambda _, path: str(Path(path).expanduser().absolute()))
+
+
+def relative_paths(config: Config) -> list[str]:
+    return [
+        f"{key} is {path!r}, but over SSH it must be an absolute path on the cluster."
+        for key, path in _listed(config).items()
+        if not path.startswith("/")
+    ]
+
+
+def unmounted_paths(config: Config, mounts: Sequence[str], is_local: bool) -> list[str]:
+    """What a container writes outside its mounts is lost when it ends."""
+    pairs = [[*mount.split(":"), mount] for mount in mounts]
+    kept = [Path(outside) for outside, inside, *_ in pairs if Path(outside) == Path(inside)]
+    paths = _listed(config)
+    if paths.get("data.cache", "").startswith(config.run.dir):
+        del paths["data.cache"]
+    if is_local and any(hub_name(s.path) if s.path else s.preset for s in config.data.sources or [config.data]):
+        paths["HF_HOME"] = HF_HOME
+    return [
+        f"{key} is {path!r}, which the container will not see. Add a folder above it to mounts, as folder:folder."
+        for key, path in paths.items()
+        # A hub model's files are links to a folder two levels up.
+        if not any(Path(path.partition("/snapshots/")[0]).is_relative_to(folder) for folder in kept)
+    ]
+
+
+def _listed(config: Config) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    _mapped(config, paths.setdefault)
+    return paths
+
+
+def _mapped(config: Config, change: Callable[[str, str], str]) -> Config:
+    """Every path on a disk goes through `change`, with its key. Names on the hub do not."""
+
+    def corpus(key: str, source: Any) -> Any:
+        is_path = source.path not in ("", SAMPLE) and not hub_name(source.path)
+        return source.model_copy(update={"path": change(key, source.path)}) if is_path else source
+
+    sources = tuple(corpus(f"data.sources[{number}].path", source) for number, source in enumerate(config.data.sources))
+    config = config.changed("data", path=corpus("data.path", config.data).path, sources=sources)
+    for section, key in (
+        ("run", "dir"),
+        ("run", "replay"),
+        ("data", "cache"),
+        ("model", "path"),
+        ("constructor", "path"),
+    ):
+        path = getattr(getattr(config, section), key)
+        if path and (key != "path" or path.startswith("/") or Path(path).expanduser().exists()):
+            config = config.changed(section, **{key: change(f"{section}.{key}", path)})
+    return config

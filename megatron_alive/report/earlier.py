@@ -1,0 +1,38 @@
+"""What an earlier run in the same folder means for this one."""
+
+from megatron_alive.errors import UserError
+from megatron_alive.preflight import Inputs
+from megatron_alive.report.folder import RunFolder, read_metrics
+from megatron_alive.report.samples import staged_steps
+from megatron_alive.report.terminal import warn
+
+EXPORTED_STEP = ".exported"
+
+
+def is_finished(inputs: Inputs, folder: RunFolder, saved: int) -> bool:
+    """Also refuses to go on from an earlier run in the folder where that would be wrong, or lose its results."""
+    config, changes = inputs.config, folder.changes(inputs.fingerprints)
+    marker = folder.path / "hf" / EXPORTED_STEP
+    exported = int(marker.read_text()) if marker.exists() else 0
+    if inputs.folder.is_relative_to(folder.path / "hf") or inputs.folder.is_relative_to(folder.path / "checkpoints"):
+        raise UserError(
+            f"model.path is inside run.dir ({folder.path}), where it would be replaced. Choose another run.dir."
+        )
+    if not (saved or exported):  # Nothing has learnt from the teacher yet, and generating does not involve it.
+        changes = [change for change in changes if not change.startswith("teacher.") or "reviews_per_step" in change]
+    if changes and (saved or exported or staged_steps(folder.path)):
+        if not config.run.accept_changes:
+            advice = "Choose another run.dir, or set run.accept_changes=true to resume all the same."
+            raise UserError(f"{folder.path} holds a run that differs from this one. {advice}", *changes)
+        for change in changes:
+            warn(change)
+    if saved > config.run.steps or exported > config.run.steps:
+        raise UserError(f"run.steps is {config.run.steps}, but {folder.path} has reached step {max(saved, exported)}.")
+    if saved < exported < config.run.steps:
+        raise UserError(
+            f"{folder.path} finished at step {exported} without a checkpoint, so it cannot go on. "
+            f"Choose another run.dir; model.path={folder.path / 'hf'} starts from its weights."
+        )
+    if read_metrics(folder.path) and not (saved or exported):
+        warn("The earlier attempt in this folder saved no checkpoint. Starting again; its records move to logs/.")
+    return exported == config.run.steps

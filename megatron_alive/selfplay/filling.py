@@ -1,0 +1,28 @@
+"""Plays enough documents for a step, and turns them into its samples."""
+
+from collections.abc import Awaitable, Callable, Collection
+
+from megatron_alive.config.schema import Config
+from megatron_alive.objective.samples import Sample
+from megatron_alive.selfplay.episode import Episode
+
+
+async def fill_step(
+    play_round: Callable[[int], Awaitable[list[Episode]]], terms: Collection[str], config: Config
+) -> tuple[list[Episode], list[Sample]]:
+    """One round, or under DAPO's filter as many as give the step D × M solver groups with unequal rewards.
+
+    `play_round` takes the number of its first document. All episodes are returned, also those past the last needed.
+    """
+    objective, selfplay = config.objective, config.selfplay
+    refills = objective.filter_groups and "solver" in terms
+    missing = selfplay.documents_per_step * selfplay.tasks_per_document
+    episodes: list[Episode] = []
+    samples: list[Sample] = []
+    for _ in range(objective.max_rounds if refills else 1):
+        for episode in await play_round(len(episodes)) if missing > 0 else ():
+            if missing > 0:
+                samples += episode.samples(len(episodes), terms, objective.filter_groups)
+                missing -= sum(task.has_spread for task in episode.tasks) if refills else 0
+            episodes.append(episode)
+    return episodes, samples

@@ -1,0 +1,33 @@
+"""Who reviews a solution. Each is given the policy's reviewer prompt and the fields that made it."""
+
+from collections.abc import Awaitable, Callable, Container
+
+from megatron_alive.objective.samples import Ids
+from megatron_alive.selfplay.episode import Output
+from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.selfplay.sampler import DOCUMENT, Place, Sampler, as_response
+from megatron_alive.selfplay.templates import as_message
+from megatron_alive.teacher.endpoint import Ask
+
+Reviewer = Callable[[Ids, dict[str, str], Place], Awaitable[Output | None]]
+
+
+async def nobody(_prompt: Ids, _fields: dict[str, str], _place: Place) -> None:
+    return None
+
+
+def sampled(sampler: Sampler) -> Reviewer:
+    return lambda prompt, _, place: sampler.sample("reviewer", prompt, place)
+
+
+def teacher(ask: Ask, template: str, prompts: Prompts) -> Reviewer:
+    async def review(prompt: Ids, fields: dict[str, str], _place: Place) -> Output:
+        reply = await ask(as_message(template, fields), "")
+        return as_response(prompts, "reviewer", prompt, "teacher", reply.text, reply.cut_off)
+
+    return review
+
+
+def rationed(chosen: Container[Place], first: Reviewer, otherwise: Reviewer) -> Reviewer:
+    """`chosen` holds the (document, task, solution) of those that the first one reviews."""
+    return lambda prompt, fields, place: (first if place[DOCUMENT:] in chosen else otherwise)(prompt, fields, place)

@@ -1,0 +1,35 @@
+"""Who solves a task. Each gives its solutions, with their answers, as they will be written."""
+
+from collections.abc import Awaitable, Callable
+
+from megatron_alive.corpus.document import Document
+from megatron_alive.objective.samples import Ids
+from megatron_alive.selfplay.episode import Output
+from megatron_alive.selfplay.masking import Masked
+from megatron_alive.selfplay.parsing import read_last
+from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.selfplay.sampler import Place, Sampler, as_response
+from megatron_alive.selfplay.templates import as_message
+
+Answered = tuple[Output, str | None]
+Solver = Callable[[Document, Masked, Ids, list[Place]], list[Awaitable[Answered]]]
+
+
+def sampled(sampler: Sampler) -> Solver:
+    async def one(prompt: Ids, place: Place) -> Answered:
+        output = await sampler.sample("solver", prompt, place)
+        return output, read_last(sampler.prompts.config.solver.pattern, output.said)
+
+    return lambda _document, _masked, prompt, places: [one(prompt, place) for place in places]
+
+
+def given(prompts: Prompts) -> Solver:
+    """The record's own solution. One past the solver's limit counts as cut off."""
+
+    async def one(document: Document, masked: Masked, prompt: Ids) -> Answered:
+        fields = {"solution": document.solution if document.answer else "", "answer": masked.target}
+        text = as_message(prompts.config.given_solution, fields, guarded=False).strip()
+        output = as_response(prompts, "solver", prompt, "data", text)
+        return (output, masked.target) if len(output.ids) else (Output("data", text, text, cut_off=True), None)
+
+    return lambda document, masked, prompt, _: [one(document, masked, prompt)]

@@ -1,0 +1,1 @@
+"""Models behind an OpenAI-compatible endpoint: the teacher, and an external constructor."""

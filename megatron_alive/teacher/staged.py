@@ -1,0 +1,120 @@
+"""The warm-up in three stages, which meet in the run's folder: questions for the teacher, its replies, samples."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import orjson
+from tqdm import tqdm
+
+from megatron_alive.checkpoint.atomic import write_whole
+from megatron_alive.config.phases import warmup_steps
+from megatron_alive.config.schema import Config
+from megatron_alive.errors import UserError
+from megatron_alive.objective.samples import Ids, Sample
+from megatron_alive.report.samples import encode_lines, step_name
+from megatron_alive.selfplay.parsing import read_review, spoken
+from megatron_alive.selfplay.play import reviewed_text
+from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.selfplay.sampler import DOCUMENT, Place, as_response
+from megatron_alive.selfplay.templates import as_message
+from megatron_alive.teacher.checks import Watch, check_distilled
+from megatron_alive.teacher.endpoint import Endpoint, request_for
+from megatron_alive.teacher.replies import Replies, Reply, reply_key
+
+
+@dataclass(frozen=True)
+class Question:
+    place: Place
+    prompt_ids: Ids
+    fields: dict[str, str]
+
+
+class Staged:
+    def __init__(self, config: Config, run: Path) -> None:
+        self._config, self._folder = config, run / "warmup"
+        self._replies = Replies(run / "replies" / "teacher.jsonl")
+        self._watch = Watch()
+        self._noted: list[Question] = []
+        self.steps = range(1, warmup_steps(config) + 1)
+
+    def ungenerated(self) -> list[int]:
+        return [step for step in self.steps if not self._file(step).exists()]
+
+    async def note(self, prompt: Ids, fields: dict[str, str], place: Place) -> None:
+        """A reviewer that only writes the question down."""
+        self._noted.append(Question(place, prompt, fields))
+
+    def forget(self) -> None:
+        self._noted.clear()
+
+    def write(self, step: int) -> int:
+        """What was noted. Returns how much that is."""
+        self._folder.mkdir(exist_ok=True)
+        write_whole(self._file(step), encode_lines(map(vars, sorted(self._noted, key=lambda noted: noted.place))))
+        return len(self._noted)
+
+    def review(self) -> int:
+        """Has the teacher answer every question that is written so far, and returns the tokens used in all."""
+
+        async def ask_all(questions: list[Question]) -> None:
+            async with Endpoint("teacher", self._config.teacher, self._replies) as teacher:
+                replies = await asyncio.gather(*(teacher.ask(self._message(question), "") for question in questions))
+                self._watch.check(list(map(self._is_readable, questions, replies)), teacher)
+
+        generated = [step for step in self.steps if self._file(step).exists()]
+        known = (self._reply(question) for step in generated for question in self._questions(step))
+        if self._replies.tokens and not any(known) and not self._config.run.accept_changes:
+            raise UserError(
+                f"Reviews of {self._replies.tokens:,} tokens were bought with another teacher.model, template or "
+                "request settings. To buy all of them again with these, set run.accept_changes=true."
+            )
+        for step in tqdm(generated, unit="step", disable=None):
+            asyncio.run(ask_all(list(self._questions(step))))
+        return self._replies.tokens
+
+    def check_reviewed(self, after_step: int) -> None:
+        for step in self.steps[after_step:]:
+            if not self._file(step).exists():
+                raise UserError(f"{self._file(step)} is missing. Run `alive warmup generate` with these settings.")
+            if not all(map(self._reply, self._questions(step))):
+                raise UserError(f"Step {step} lacks reviews. Run `alive warmup review` with these settings.")
+
+    def samples(self, step: int, prompts: Prompts) -> tuple[list[Sample], dict[str, float | None]]:
+        samples, readable = [], []
+        for question in self._questions(step):
+            reply = self._reply(question)
+            assert reply
+            readable.append(self._is_readable(question, reply))
+            output = as_response(prompts, "reviewer", question.prompt_ids, "teacher", reply.text, reply.cut_off)
+            if readable[-1] and len(output.ids):
+                samples.append(Sample(question.place[DOCUMENT], "distill", output.prompt_ids, output.ids))
+        self._watch.check(readable)
+        check_distilled(len(samples), sum(readable))
+        unreadable = 1 - sum(readable) / len(readable) if readable else None
+        return samples, {"rate/unreadable": unreadable, "teacher/total_tokens": self._replies.tokens}
+
+    def _file(self, step: int) -> Path:
+        return self._folder / f"{step_name(step)}.jsonl"
+
+    def _questions(self, step: int) -> Iterator[Question]:
+        for number, line in enumerate(self._file(step).read_bytes().splitlines(), start=1):
+            try:
+                record = orjson.loads(line)
+                yield Question(tuple(record["place"]), np.array(record["prompt_ids"], np.int32), record["fields"])
+            except (ValueError, KeyError, TypeError):
+                raise UserError(
+                    f"{self._file(step)}, line {number} is damaged. Copy or generate the file again."
+                ) from None
+
+    def _message(self, question: Question) -> str:
+        return as_message(self._config.teacher.template or self._config.prompts.reviewer.template, question.fields)
+
+    def _reply(self, question: Question) -> Reply | None:
+        return self._replies.get(reply_key(request_for(self._config.teacher, self._message(question)), ""))
+
+    def _is_readable(self, question: Question, reply: Reply) -> bool:
+        pattern, said = self._config.prompts.reviewer.pattern, spoken(reply.text).strip()
+        return read_review(pattern, said, reviewed_text(question.fields), reply.cut_off).score is not None
