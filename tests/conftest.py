@@ -57,7 +57,7 @@ def replay(alive, monkeypatch, tmp_path, tiny):
         with ranks.ranks(config) as actors:
             yield actors, None
 
-    monkeypatch.setattr("megatron_alive.loop.running", running)
+    monkeypatch.setattr("megatron_alive.policy.running", running)
     monkeypatch.chdir(tmp_path)
     reference.write_steps(tmp_path / "recorded", [reference.make_samples(seed, documents=2) for seed in range(6)])
     settings = ["run.replay=recorded", "run.dir=run", "model.dtype=float32", "optimizer.lr=1e-3", "checkpoint.every=2"]

@@ -16,7 +16,9 @@ finally:
 """
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["corpus", "builtin:sample"], ["plan", "model.path={}"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["corpus", "builtin:sample", "--stats", "model.path={}"], ["plan", "model.path={}"]]
+)
 def test_the_light_commands_do_not_import_torch(tiny, arguments):
     filled = [argument.format(tiny("qwen3")) for argument in arguments]
     subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *filled], check=True, capture_output=True)
@@ -39,7 +41,7 @@ def test_every_broken_rule_is_listed_before_anything_starts(alive, tiny, tmp_pat
 
 def test_prepare_reads_the_whole_corpus(alive, tiny, tmp_path):
     settings = babble(tmp_path, tiny("qwen3"))
-    assert "10 chunks" in alive("prepare", *settings)[1]
+    assert "10 documents" in alive("prepare", *settings)[1]
     with (tmp_path / "corpus.jsonl").open("a") as corpus:
         corpus.write("broken\n")
     assert "line 11 is not JSON" in alive("prepare", *settings)[2]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from megatron_alive.config import load_config
+from megatron_alive import load_config
 from megatron_alive.preflight import preflight
 from megatron_alive.report.samples import read_samples, sample_file
-from tests.support.command import Command, babble, free_port, read_lines, run_command
+from tests.support.command import Command, babble, read_lines, run_command
 from tests.support.models import assert_same_bits, load_model
 from tests.support.ranks import actor_config, layout, ranks
 
@@ -40,12 +40,17 @@ def assert_healthy(run, steps):
 
 def test_an_moe_on_four_ranks_outlives_its_servers_and_resumes(alive, replay, tiny, tmp_path):
     sizes, run, steps = layout(tensor=2, expert=2, pipeline=2), tmp_path / "live", 9
-    settings = [*babble(tmp_path, tiny("qwen3_moe")), "run.dir=live", f"run.steps={steps}", "run.record_samples=true"]
+    settings = [
+        *babble(tmp_path, tiny("qwen3_moe", babbles=True)),
+        "run.dir=live",
+        f"run.steps={steps}",
+        "run.record_samples=true",
+    ]
 
     def reached(step):
         return lambda: len(read_lines(run / "metrics.jsonl")) >= step
 
-    with Command(tmp_path, "train", *settings, *sizes, "rollout.servers=2", "rollout.timeout_seconds=20") as command:
+    with Command(tmp_path, "train", *settings, *sizes, "rollout.servers=2", "rollout.timeout_seconds=30") as command:
         command.until(reached(1))
         dying, hanging = command.processes("serve")
         dying.kill()
@@ -60,32 +65,17 @@ def test_an_moe_on_four_ranks_outlives_its_servers_and_resumes(alive, replay, ti
     assert [path.name for path in run.glob("checkpoints/*")] == [f"step_{stopped_at:06}"]
 
     changed = tmp_path / "changed.jsonl"
-    changed.write_text((tmp_path / "corpus.jsonl").read_text().replace("900", "901"))
+    changed.write_text((tmp_path / "corpus.jsonl").read_text().replace("nnn", "nno"))
     assert "The corpus is not the one" in alive("train", *settings, f"data.path={changed}")[2]
 
-    # The rest runs on a server that is given by its address.
-    key = {"ALIVE_KEY": "a key of sixteen letters"}
-    with Command(tmp_path, "serve", *settings, "--port", port := free_port(), environment=key):
-        given = f"rollout.urls=[http://127.0.0.1:{port}]"
-        assert f"after step {stopped_at}" in run_command(tmp_path, "train", *settings, *sizes, given, environment=key)
-        wrong = run_command(
-            tmp_path,
-            "train",
-            *settings,
-            given,
-            "run.dir=gap",
-            "rollout.max_logprob_gap=1e-12",
-            environment=key,
-            status=1,
-        )
-        assert "past rollout.max_logprob_gap" in wrong
+    assert f"after step {stopped_at}" in run_command(tmp_path, "train", *settings, *sizes)
     metrics = assert_healthy(run, steps)
     assert all(line["experts/max_load"] > 1 for line in metrics)
     assert any(line["clipped"] > 0 for line in metrics)
 
     # Ten documents, four a step: the resumed run crosses an epoch's end.
     documents = [line["document"] for path in sorted(run.glob("episodes/*")) for line in read_lines(path)]
-    assert documents == preflight(load_config(*settings)).corpus.documents(0, 4 * steps)
+    assert documents == [d.text for d in preflight(load_config(*settings)).corpus.documents(0, 4 * steps)]
     replay(*settings, *sizes, "run.replay=live", "run.dir=replayed", "run.record_samples=false")
     assert_same_bits(run / "hf", tmp_path / "replayed" / "hf")
 

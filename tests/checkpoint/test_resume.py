@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +15,10 @@ from filelock import FileLock
 from safetensors.torch import save_file
 
 from megatron_alive.checkpoint import history
+from megatron_alive.policy import train_policies
 from tests.support.command import read_lines
 from tests.support.models import assert_same_bits, largest_difference, load_model, stored_tensors
-from tests.support.ranks import layout
+from tests.support.ranks import GPUS, layout
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +43,19 @@ def test_a_resumed_run_ends_with_the_bits_of_an_unbroken_one(replay, settings):
     assert "has finished" in replay(*settings)
 
 
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    "offload", [False, pytest.param(True, marks=pytest.mark.skipif(not GPUS, reason="needs a GPU"))]
+)
+def test_a_resumed_run_is_near_an_unbroken_one_on_any_device(replay, offload):
+    """A GPU's sums are not repeatable to the bit."""
+    replay("optimizer.epsilon=1e-5", "run.dir=unbroken")
+    for steps in (3, 6):
+        replay("optimizer.epsilon=1e-5", f"run.steps={steps}", f"optimizer.offload={offload}")
+    assert largest_difference(load_model("unbroken/hf"), load_model(RUN / "hf")) < 1e-5
+
+
+@pytest.mark.parity
 def test_the_optimizers_state_carries_over_to_other_layouts(replay):
     gentle = "optimizer.epsilon=1e-5"
     replay(gentle, "run.dir=unbroken")
@@ -63,6 +78,7 @@ def test_a_changed_model_or_objective_is_named(replay, tiny):
     assert "The model is not the one" in errors
     assert "objective.algorithm was 'grpo', and is now 'gspo'" in errors
     assert recorded() == [1, 2]
+    assert "run.steps was 2" in replay("optimizer.schedule=cosine", status=2)
     replay(f"model.path={shutil.copytree(tiny('qwen3_moe'), 'moved')}", "actor.row_tokens=50")
 
 
@@ -73,6 +89,16 @@ def test_snapshots_saves_by_the_clock_and_conversion_of_both(replay, alive):
     assert_same_bits(Path("converted"), RUN / "hf")
     assert alive("convert", "verify", RUN / "snapshots/step_000006", RUN / "hf")[0] == 0
     assert alive("convert", "verify", RUN / "snapshots/step_000003", RUN / "hf")[0] == 1
+
+
+def test_a_signal_in_a_step_does_not_lose_its_snapshot(replay, monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return train_policies(*arguments)
+
+    monkeypatch.setattr("megatron_alive.loop.train_policies", interrupted)
+    replay("checkpoint.snapshot_every=1", status=128 + signal.SIGTERM)
+    assert saved() == saved("snapshots") == recorded() == [1]
 
 
 def flip_a_bit(path):

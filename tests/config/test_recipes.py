@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from megatron_alive.config import load_config
+from megatron_alive import load_config
+from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.schema import OptimizerConfig
 from megatron_alive.errors import UserError
 
@@ -79,3 +80,12 @@ def test_the_rate_warms_up_and_then_follows_its_schedule():
 def test_the_reference_is_the_one_that_the_code_generates():
     generated = subprocess.check_output([sys.executable, ROOT / "tools" / "config_reference.py"], text=True)
     assert (ROOT / "docs" / "configuration.md").read_text() == generated, "Run `make docs`."
+
+
+@pytest.mark.parametrize(
+    ("recipe", "steps"),
+    [("gpu", 256), ("external", 256), ("fcp", 0), ("only-solver", 0), ("no-reviewer", 0), ("sft", 0)],
+)
+def test_which_recipes_warm_up_when_there_is_a_teacher(recipe, steps):
+    assert warmup_steps(load_config("model.path=m", recipe, "teacher.model=t")) == steps
+    assert warmup_steps(load_config("model.path=m", recipe)) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from megatron_alive.launch.jobs import Job
 from tests.support import reference
 from tests.support.command import Command, babble, read_lines, run_command
 
@@ -46,6 +47,24 @@ def test_mistakes_in_the_cluster_file_and_the_recipe_are_listed_before_submittin
     assert cause in errors
     assert "Did you mean run.steps?" in errors
     assert "hunter2" not in errors
+
+
+def test_a_folder_that_the_container_would_not_see_is_refused(alive, tiny, tmp_path):
+    values = {"container_image": "i", "mounts": [f"{tmp_path.parent}:{tmp_path.parent}", "/shared:/elsewhere"]}
+    settings = *babble(tmp_path, tiny("qwen3")), *cluster(tmp_path, **values), "run.dir=/shared/run"
+    status, _, errors = alive("launch", *settings)
+    assert (status, errors.count("the container will not see")) == (2, 1)
+    assert "run.dir is '/shared/run'" in errors
+
+
+def test_a_job_is_cancelled_even_if_slurm_does_not_say_its_state(alive, tmp_path, monkeypatch):
+    for name, script in {"squeue": "echo Socket timed out >&2; exit 1", "scancel": "echo $1 > cancelled"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    Job("77", str(tmp_path), str(tmp_path), "slurm", {"host": ""}).remember()
+    assert "UNKNOWN, since Slurm did not answer: Socket timed out" in alive("cancel")[1]
+    assert (tmp_path / "cancelled").read_text() == "77\n"
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from megatron_alive.config import load_config
+from megatron_alive import load_config
 from megatron_alive.errors import UserError
 from megatron_alive.launch.cluster import Cluster, Node, place
 from megatron_alive.launch.site import local_site
@@ -23,6 +23,14 @@ def test_the_headline_run_takes_two_trainer_nodes_and_two_server_nodes():
     nodes = place(load_config("qwen3-30b-a3b-base"), Cluster())
     assert [(len(node.trainer), len(node.servers)) for node in nodes] == [(8, 0), (8, 0), (0, 4), (0, 4)]
     assert nodes[3].servers[7] == [6, 7]
+
+
+def test_a_second_model_gets_gpus_or_nodes_of_its_own():
+    config = load_config("quickstart", "decoupled-constructor")
+    second = local_site(config, list("abcd")).second
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in second.trainers + second.servers] == ["c", "d"]
+    assert place(config, Cluster()) == [Node([0], {0: [1]}), Node([0], {0: [1]}, "constructor")]
+    assert place(load_config("quickstart", "frozen-constructor"), Cluster())[1] == Node([], {0: [0]}, "constructor")
 
 
 def test_a_server_never_straddles_nodes():

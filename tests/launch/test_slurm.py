@@ -104,7 +104,12 @@ def slurm():
 
 def test_a_job_on_three_nodes_is_signalled_saves_is_requeued_and_finishes(slurm, tiny, tmp_path):
     run, steps = tmp_path / "it's a $(run)", 9
-    settings = [*babble(tmp_path, tiny("qwen3_moe")), *layout(expert=2, data=2), f"run.dir={run}", f"run.steps={steps}"]
+    settings = [
+        *babble(tmp_path, tiny("qwen3_moe", babbles=True)),
+        *layout(expert=2, data=2),
+        f"run.dir={run}",
+        f"run.steps={steps}",
+    ]
     job, _ = slurm.launch(*settings, environment={"ODD": "a 'b' $c"})
     slurm.until(job, lambda: read_lines(run / "metrics.jsonl"))
     programs = {}
@@ -146,7 +151,7 @@ def recorded(tiny, tmp_path):
 def test_two_jobs_without_progress_end_in_failure(slurm, recorded):
     job, _ = slurm.launch(*recorded, python="/bin/false")
     assert slurm.ends_as(job, "FAILED")["Restarts"] == "1"
-    assert "\nTwo jobs in a row saved no new step" in slurm.logs(job)
+    assert "Two jobs in a row saved no new step" in slurm.run(ALIVE, "logs")
 
 
 def test_a_mistake_that_shows_only_in_the_job_is_not_requeued(slurm, recorded, tmp_path):

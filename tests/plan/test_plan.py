@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from megatron_alive import load_config
 from megatron_alive.checkpoint.architecture import read_architecture
-from megatron_alive.config import load_config
 from megatron_alive.config.recipes import shipped_recipes
 from megatron_alive.plan.memory import rank_memory
 from tests.support.ranks import actor_config, layout, ranks
@@ -47,7 +47,21 @@ def plan(alive, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("recipe", shipped_recipes())
+EXPERIMENTS = [name for name, path in shipped_recipes().items() if path.parent.name == "experiments"]
+RECIPES = [name for name in shipped_recipes() if name not in EXPERIMENTS]
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_combines_with_every_models_recipe(plan, experiment):
+    for recipe in RECIPES:
+        model = MODELS[load_config(recipe, "run.seed=0").model.path][0] if recipe != "gpu" else MOE
+        result = plan(recipe, experiment, "--json", model=model)
+        if recipe == "qwen3-8b":
+            gpus = {"sft": 16, "frozen-constructor": 34, "decoupled-constructor": 50}.get(experiment, 32)
+            assert result["trainer_gpus"] + result["server_gpus"] == gpus
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_every_shipped_recipe_fits_its_gpu(plan, recipe):
     config = load_config("model.path=Qwen/Qwen3-0.6B" if recipe == "gpu" else "run.seed=0", recipe)
     model, billions = MODELS[config.model.path]

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from megatron_alive.corpus.document import Document
+from megatron_alive.selfplay.constructors import random_span
 from megatron_alive.selfplay.masking import Invalid, Masked, Masker
 from megatron_alive.selfplay.matching import exact_match
 
@@ -25,6 +27,7 @@ def hide(document, span, share=0.5, case_sensitive=False):
         ("首都は東京です。東京は大きい。", "東京", "首都は[MASK]です。[MASK]は大きい。", "東京"),
         ("if x:\n    return y + 1\n", "return y + 1", "if x:\n    [MASK]\n", "return y + 1"),
         (r"So $\frac{1}{2}$ is left.", r"\frac{1}{2}", "So $[MASK]$ is left.", r"\frac{1}{2}"),
+        (r"3\times12 = 12 + a12", "12", r"3\times[MASK] = [MASK] + a12", "12"),
         ("It ends in Rome. Rome fell.", "Rome.", "It ends in [MASK] [MASK] fell.", "Rome."),
         ("BERT puts [MASK] over a word.", "word", "BERT puts [MASK] over a [MASK2].", "word"),
         ("He wore a mask.", "mask", "He wore a [MASK2].", "mask"),
@@ -94,3 +97,18 @@ def test_whole_words_of_real_paragraphs_can_be_hidden(shared_data, name):
         masked = hide(document, word, share=1.0)
         assert masked.target == word
         assert word not in masked.query.split()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["wikipedia/paragraphs_multilingual.jsonl", "code/problems.jsonl", "math500/test.jsonl", "gsm8k/train.jsonl"],
+)
+def test_random_spans_of_real_scripts_latex_and_code_make_tasks(shared_data, name):
+    for number, line in enumerate((shared_data / name).read_text().splitlines()[:60]):
+        text = max((value for value in json.loads(line).values() if isinstance(value, str)), key=len)
+        span = random_span(5)(Document(text), random.Random(number))
+        masked = hide(text, span, share=1.0, case_sensitive=True)
+        assert exact_match(masked.target, span, case_sensitive=True)
+        # Nothing else is touched, indentation included.
+        hidden, shown = (text[start:end] for start, end in masked.places), masked.query.split(masked.mask)
+        assert "".join(part + next(hidden, "") for part in shown) == text

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from megatron_alive.config.schema import PromptsConfig, SelfPlayConfig
+from megatron_alive.corpus.document import Document
 from megatron_alive.rollout.request import Completion
+from megatron_alive.selfplay import constructors, reviewers, solvers
 from megatron_alive.selfplay.metrics import selfplay_metrics, selfplay_warnings
-from megatron_alive.selfplay.play import SelfPlay
+from megatron_alive.selfplay.play import Parts, SelfPlay
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.selfplay.sampler import Sampler
 from megatron_alive.selfplay.tokenizer import Tokenizer
 from tests.support.models import save_tokenizer
 
@@ -42,8 +45,10 @@ def play(tokenizer):
             return Completion(np.array(ids, np.int32), np.full(len(ids), -2, np.float32), text.endswith("…"))
 
         config = SelfPlayConfig(tasks_per_document=len(constructions), solutions_per_task=len(solutions))
-        selfplay = SelfPlay(config, Prompts(PromptsConfig(), tokenizer), generate, context)
-        return asyncio.run(selfplay.play([document], 0, step))[0], requests
+        policy = Sampler(Prompts(PromptsConfig(), tokenizer), context, 1.0, generate)
+        parts = Parts(constructors.sampled(policy, "policy"), solvers.sampled(policy), reviewers.sampled(policy))
+        document = document if isinstance(document, Document) else Document(document)
+        return asyncio.run(SelfPlay(config, policy, parts).play([document], 0, step))[0], requests
 
     return episode
 
@@ -89,7 +94,7 @@ def test_metrics(play):
 
 def test_the_ids_that_are_trained_are_the_ids_that_were_sampled(play, tokenizer):
     episode, requests = play(CONSTRUCTIONS, SOLUTIONS)
-    samples = episode.samples(0)
+    samples = episode.samples(0, {"constructor", "solver", "fcp"})
     assert [sum(sample.term == term for sample in samples) for term in ("constructor", "solver", "fcp")] == [4, 8, 6]
     for sample in samples:
         assert sample.response_ids[0] == NO_TEXT
@@ -130,3 +135,21 @@ def test_a_prompt_that_outgrows_the_context_is_counted_and_neither_cut_nor_sent(
     episode, requests = play(["<span>four</span>"] * 2, solutions, context=3000)
     assert all(len(request.prompt_ids) + request.max_tokens <= 3000 for request in requests)
     assert selfplay_metrics([episode])["rate/overlong"] == 0.5
+
+
+def test_the_share_of_masks_on_the_final_answer(play):
+    document = Document(f"{DOCUMENT} So 4 + 9 = 13.\n#### 13", answer="13")
+    episode, _ = play([f"<span>{span}</span>" for span in ("13", "#### 13", "4 + 9", "absent")], SOLUTIONS, document)
+    assert selfplay_metrics([episode])["rate/final_answer"] == pytest.approx(2 / 3)
+    assert selfplay_metrics([play(CONSTRUCTIONS, SOLUTIONS)[0]])["rate/final_answer"] is None
+
+
+def test_code_keeps_its_letter_case(play):
+    episode, _ = play(["<span>four</span>"] * 2, SOLUTIONS, Document(DOCUMENT, is_code=True))
+    assert not any(solution.attempt.match for solution in episode.tasks[0].solutions)
+
+
+def test_the_filter_drops_only_the_policy_samples_of_flat_groups(play):
+    flat = {"<answer>x</answer>": "<score>0.5</score>", "<answer>y</answer>": "<score>0.5</score>"}
+    episode, _ = play(["<span>four</span>"] * 2, flat)
+    assert [sample.term for sample in episode.samples(0, {"constructor", "solver", "fcp"}, True)] == ["fcp"] * 4

@@ -34,7 +34,7 @@ BABBLE = {
 
 def babble(folder, model):
     """Writes that recipe and its corpus of ten documents, and returns the arguments for them."""
-    (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": f"a b c d {n}00"}) + "\n" for n in range(10)))
+    (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": f"a b c d {n * 3}"}) + "\n" for n in "efghijklmn"))
     (folder / "babble.yaml").write_text(json.dumps(BABBLE))
     return [str(folder / "babble.yaml"), f"model.path={model}", f"data.path={folder / 'corpus.jsonl'}"]
 

@@ -36,7 +36,8 @@ def save_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     return folder
 
 
-def save_model(folder, family, dtype=torch.float32, seed=0, **overrides):
+def save_model(folder, family, dtype=torch.float32, seed=0, babbles=False, **overrides):
+    """One that babbles often says a to d, 0 and 1, and so can play the recipe in `command.py`."""
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
@@ -57,6 +58,10 @@ def save_model(folder, family, dtype=torch.float32, seed=0, **overrides):
         for parameter in model.parameters():
             if parameter.dim() == 1:  # Norms of all ones and biases of all zeros would hide a mix-up.
                 parameter += 0.2 * torch.randn_like(parameter)
+        if babbles:  # One dimension is made constant, and serves as a bias.
+            model.model.embed_tokens.weight[:, 0] = 8
+            model.lm_head.weight[:, 0] = 0
+            model.lm_head.weight[[ord(character) - ord("!") for character in "abcd01"], 0] = 0.3
     model.to(dtype).save_pretrained(folder)
     return save_tokenizer(folder)
 

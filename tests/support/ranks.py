@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from megatron_alive import load_config
 from megatron_alive.actor.group import ActorGroup
 from megatron_alive.checkpoint.architecture import read_architecture
-from megatron_alive.config import load_config
 from megatron_alive.launch.site import visible_gpus
 from megatron_alive.report.samples import read_samples, sample_file
 from megatron_alive.secret import run_key

@@ -1,0 +1,193 @@
+"""Every form of a file must give the same documents, or its cause."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import json
+import lzma
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from megatron_alive.corpus import decoding, json_records, source
+
+TEXTS = ['He said, "é; 東京".', "two\n\n  paragraphs\u2028", "007", "NA"]
+ROWS = [{"id": number, "text": text} for number, text in zip([1, "b", None, 4.5], TEXTS, strict=True)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(texts=TEXTS, header=("id", "text"), **dialect):
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n", **dialect).writerows([header, *([1, t][-len(header) :] for t in texts)])
+    return output.getvalue()
+
+
+FORMS = {
+    "a.jsonl": JSONL,
+    "blank-lines.JSONL": "\n" + JSONL.replace("}\n", "}\n \n").rstrip(),
+    "other-case.ndjson": JSONL.replace('"text"', '"Text"'),
+    "lines.json": JSONL,
+    "list.jsonl": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "one-after-another.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "texts.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "by-id.json": json.dumps(dict(enumerate(ROWS))),
+    "columns.json": json.dumps({"text": TEXTS}),
+    "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}),
+    "split.json": json.dumps({"columns": ["text"], "index": [0, 1, 2, 3], "data": [[text] for text in TEXTS]}),
+    "no-suffix": JSONL,
+    "a.csv": table(),
+    "semicolons.CSV": table(delimiter=";"),
+    "a.tsv": table(delimiter="\t"),
+    "one-column.csv": table(header=[" TEXT "]),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "title.csv": "Export, December\n,\n\n" + table() + ",\n\n",
+    "usual-title.csv": "Content,\nText\nSource:,here\n" + table(),
+    "late.csv": "\n" * 40 + table(),
+    "titled.json": json.dumps({"text": "My corpus", "documents": ROWS}),
+    "excel.csv": "sep=;\n" + table(delimiter=";"),
+    "joined.csv": table(TEXTS[:2]) + table(TEXTS[2:]),
+}
+SAVINGS = {
+    "utf-8": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+}
+PACKINGS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_however_it_was_saved(read, name):
+    for saving, encode in SAVINGS.items():
+        assert read(name, encode(FORMS[name])) == TEXTS, saving
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.MD"])
+def test_a_text_file_is_one_document(read, name):
+    for encode in SAVINGS.values():
+        assert read(name, encode("\n# Title é\n\n    code\n\n")) == ["# Title é\n\n    code"]
+
+
+@pytest.mark.parametrize("suffix", PACKINGS)
+def test_compressed_files_whole_joined_or_truncated(read, suffix):
+    packed = PACKINGS[suffix](JSONL.encode())
+    assert read(f"a.jsonl{suffix}", packed + packed) == TEXTS * 2
+    assert read(f"a.csv{suffix.upper()}", PACKINGS[suffix](table().encode("utf-16"))) == TEXTS
+    assert "cannot be read" in read(f"a.jsonl{suffix}", packed[:-5], status=2)
+
+
+def test_parquet_and_arrow(read):
+    rows = pa.table({"Text": [*TEXTS, None], "other": [[1]] * 5})
+    pq.write_table(rows, "a.parquet", row_group_size=2)
+    for name, writer in (("stream.arrow", pa.ipc.new_stream), ("file.arrow", pa.ipc.new_file)):
+        with writer(name, rows.schema) as file:
+            file.write_table(rows)
+    assert read("a.parquet") == read("stream.arrow") == read("file.arrow") == TEXTS
+    assert "not a whole Parquet" in read("cut.parquet", Path("a.parquet").read_bytes()[:-9], status=2)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(st.lists(st.text('ab ,;"\n\t|é{]\\', min_size=1).filter(lambda text: text.strip()), min_size=1))
+def test_any_texts_come_back_also_across_the_edges_of_blocks(read, monkeypatch, texts):
+    monkeypatch.setattr(json_records, "BLOCK", 3)
+    assert read("a.json", json.dumps([{"text": text, "n": 12345} for text in texts], indent=1)) == texts
+    assert read("a.csv", table(texts)) == read("a.csv", table(texts, delimiter=";")) == texts
+
+
+def test_a_long_text_file_is_read_in_blocks_that_end_at_paragraphs(read, monkeypatch):
+    monkeypatch.setattr(source, "TEXT_BLOCK", 50)
+    text = "\n\n".join(f"This is paragraph {number}." for number in range(40))
+    documents = read("a.txt", text)
+    assert len(documents) > 5
+    assert "\n\n".join(documents) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', "a.jsonl, line 3 is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2 has no 'text'. Its columns are: body"),
+        ("a.jsonl", '{"words": "a", "id": 1}', "no column with a usual name. Its columns are: words, id"),
+        ("a.jsonl", '{"id": 1, "text": {"a": 1}}', "should be text"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2 is not text in UTF-8"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before its list does"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,a,b\n', "line 4 has 3 field(s), but the header has 2"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3 has a quotation mark that is not closed"),
+        ("a.csv", "Title\nid;words\n1;a\n", "Its columns are: id, words"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "is not text"),
+        ("my paper.pdf", b"%PDF", "Convert it with: pdftotext '/"),
+        ("a.csv", "id,text\n1,\n", "holds no document"),
+        ("a.csv", "type,abstract\nbook,a\narticle,b\nbook,c\n", "Its columns are: type, abstract"),
+        ("a.docx", b"PK", "pandoc"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place_and_cause(read, name, content, cause):
+    assert cause in read(name, content, status=2)
+
+
+@pytest.mark.parametrize(("name", "row"), [("a.tsv", "1\t{}\n"), ("a.csv", "{}\n")])
+def test_tabs_or_one_column_without_any_quoting(read, name, row):
+    texts = ['"Hello," she said.', "In this passage, context, and more", '"Open', "plain", 'a 5" nail']
+    assert read(name, "".join(map(row.format, ["text", *texts]))) == texts
+    if name == "a.tsv":
+        assert read(name, 'id\ttext\n1\t"Open\n2\tshut"\n') == ['"Open', 'shut"']
+
+
+def test_another_encoding_is_never_guessed_but_can_be_named(read):
+    assert "data.encoding" in read("a.csv", "text\ncafé\n".encode("cp1252"), status=2)
+    assert read("a.csv", None, "data.encoding=cp1252") == ["café"]
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n")])
+def test_a_record_past_the_limit_is_refused_without_reading_it_all(read, monkeypatch, name, start):
+    monkeypatch.setattr(json_records, "BLOCK", 100)
+    for module in (json_records, decoding):
+        monkeypatch.setattr(module, "MAX_RECORD", 1000)
+    # The bytes at the end would give another error.
+    assert "larger than the 64 MB" in read(name, (start + "a" * 100_000).encode() + b"\xff", status=2)
+
+
+def test_folders_and_globs_and_what_is_left_out(alive, read, tmp_path):
+    (tmp_path / "c [1]/sub").mkdir(parents=True)
+    files = {"b.jsonl": '{"text": "b"}\n{"text": " "}', "sub/a.txt": "a", "README.md": "x", "p.pdf": "", ".h.txt": "x"}
+    for name, content in files.items():
+        (tmp_path / "c [1]" / name).write_text(content)
+    assert read("c [1]") == ["b", "a"]
+    assert read("c*/**/*.txt") == ["a"]
+    assert "matches none" in read("*.csv", status=2)
+    stats = alive("corpus", "c [1]", "--stats", "run.steps=3")[1]
+    for words in (
+        "documents   2 (0 with a question; 1 empty",
+        "chunks      2",
+        "epochs      12.00",
+        "pdftotext",
+        "README",
+    ):
+        assert words in stats
+
+
+def test_a_dataset_by_name_goes_through_the_datasets_library(read, tmp_path, monkeypatch):
+    """The library takes a folder for a name too, which spares the network."""
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (tmp_path / "owner/name").mkdir(parents=True)
+    pq.write_table(pa.table({"text": TEXTS}), "owner/name/train.parquet")
+    assert read("hf:owner/name") == TEXTS
+    assert "Unknown split" in read("hf:owner/name", None, "data.split=test", status=2)
+    assert "could not be loaded from the hub" in read("nobody/nothing", status=2)

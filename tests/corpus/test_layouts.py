@@ -1,0 +1,131 @@
+"""Columns to documents. The records are model-written, in the schemas of the real datasets."""
+
+import difflib
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_alive.config.schema import SourceConfig
+from megatron_alive.corpus.patches import reverse_patch
+from megatron_alive.corpus.source import Source
+
+PATCH = "diff --git a/m b/m\nindex {} 100644\n--- a/m\n+++ b/m\n@@ -1,2 +1,2 @@ def f():\n x = 1\n-{}\n+{}\n"
+BUG, FIX = PATCH.format("1a..2b", "return x", "return -x"), PATCH.format("2b..1a", "return -x", "return x")
+# For each preset: rows, then the text and final answer of the first. Any other row is skipped as empty.
+PRESETS = {
+    "wikipedia": ([{"id": "1", "url": "u", "title": "Ice", "text": "Ice is cold."}], "Ice is cold.", ""),
+    "big-math": (
+        [{"problem": "2+2?", "answer": "4", "source": "s", "domain": ["a"], "llama8b_solve_rate": 1.0}],
+        "2+2?\n\n4",
+        "4",
+    ),
+    "webinstruct": ([{"id": 1, "question": "Why?", "answer": "Heat", "answer_type": "String"}], "Why?\n\nHeat", "Heat"),
+    "numinamath": (
+        [{"source": "s", "problem": "Half?", "solution": r"So $\boxed{\frac{1}{2}}$.", "messages": [{"role": "user"}]}],
+        "Half?\n\n" + r"So $\boxed{\frac{1}{2}}$.",
+        r"\frac{1}{2}",
+    ),
+    "code-contests": (
+        [
+            {
+                "name": "A",
+                "description": "Print 1.",
+                "solutions": {"language": [2, 1, 3], "solution": ["C", "2", "print(1)"]},
+            },
+            {"name": "B", "description": "Print 2.", "solutions": {"language": [2], "solution": ["C"]}},
+        ],
+        "Print 1.\n\nprint(1)",
+        "",
+    ),
+    "swe-smith": (
+        [
+            {"instance_id": "a", "problem_statement": s, "patch": BUG, "FAIL_TO_PASS": ["t"]}
+            for s in ("Wrong sign.", "")
+        ],
+        f"Wrong sign.\n\n{FIX}",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_papers_corpora_with_their_preset_and_without(tmp_path, preset):
+    rows, text, answer = PRESETS[preset]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for config in (SourceConfig(path=str(tmp_path), preset=preset), SourceConfig(path=str(tmp_path))):
+        (document,) = [document for document in Source(config) if document.text]
+        assert (document.text, document.answer) == (text, answer)
+        assert document.is_code == (preset in ("code-contests", "swe-smith"))
+    assert "/" in Source(SourceConfig(preset=preset)).dataset_name
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "text", "answer"),
+    [
+        ({"Content": "c", "id": 1}, {}, "c", ""),
+        ({"question": "q", "answer": "Add.\n#### 1,000"}, {}, "q\n\nAdd.\n#### 1,000", "1,000"),
+        ({"problem": "q", "solution": "s", "answer": 7}, {}, "q\n\ns\n\n7", "7"),
+        ({"problem": "q", "solution": "12 and 2.5", "answer": 2}, {}, "q\n\n12 and 2.5\n\n2", "2"),
+        ({"text": "t", "question": "q", "answer": {"a": True}}, {}, "t", ""),
+        ({"q": "q", "options": ["A", "B"], "answer": "B"}, {"question": "{q}\n{options}"}, "q\nA\nB\n\nB", "B"),
+        ({"context": "c", "question": "q", "answer": "a"}, {}, "c\n\nq\n\na", "a"),
+        ({"instruction": "i", "input": "", "output": "o"}, {}, "i\n\no", ""),
+        ({"prompt": "def f():\n", "canonical_solution": "    pass\n"}, {}, "def f():\n    pass\n", ""),
+        ({"text": "t", "question": "q", "answer": "a"}, {}, "t", "a"),
+        ({"Frage": "q", "Antwort": "a"}, {"question": "frage", "answer": "Antwort"}, "q\n\na", "a"),
+        ({"text": "t", "Long Form": "l"}, {"column": "long form"}, "l", ""),
+        (
+            {"title": "{text}", "text": "t"},
+            {"template": "{Title}: {text} {{x}} \\boxed{}"},
+            "{text}: t {x} \\boxed{}",
+            "",
+        ),
+    ],
+)
+def test_usual_columns_and_templates(tmp_path, record, settings, text, answer):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    (document,) = Source(SourceConfig(path=str(tmp_path / "a.jsonl"), **settings))
+    assert (document.text, document.answer) == (text, answer)
+
+
+def test_an_input_that_only_some_records_have(read):
+    records = [{"instruction": "i", "output": "o"}, {"instruction": "i", "input": "n", "output": "o"}]
+    assert (
+        read("a.json", json.dumps(records))
+        == read("a.json", json.dumps(records[::-1]))[::-1]
+        == ["i\n\no", "i\n\nn\n\no"]
+    )
+
+
+def test_fixed_questions_need_a_corpus_that_has_some(alive):
+    assert "has none" in alive("corpus", "builtin:sample", "grpo", "--stats")[2]
+
+
+def test_a_template_that_names_a_missing_column(read):
+    assert "no 'titel'. Its columns are: title" in read("a.csv", "title\na\n", "data.template={titel}", status=2)
+
+
+LINES = st.lists(st.sampled_from(["a", "b", "c", "", "-- d", "++ e"]), max_size=12)
+
+
+@given(LINES, LINES)
+def test_a_reversed_patch_leads_back(before, after):
+    patch = "".join(f"{line}\n" for line in difflib.unified_diff(before, after, "a/f", "b/f", n=99, lineterm=""))
+    body = reverse_patch(patch).splitlines()[3:]
+    if before != after:
+        assert [line[1:] for line in body if line[0] != "+"] == after
+        assert [line[1:] for line in body if line[0] != "-"] == before
+
+
+@pytest.mark.parametrize(
+    ("name", "documents", "answers"),
+    [("gsm8k/train", 1500, 1500), ("code/problems", 60, 0), ("wikipedia/paragraphs_multilingual", 25, 0)],
+)
+def test_real_corpora_need_no_settings(shared_data, name, documents, answers):
+    read = list(Source(SourceConfig(path=str(shared_data / f"{name}.jsonl"))))
+    assert sum(bool(document.text) for document in read) == documents
+    assert sum(bool(document.answer) and document.text.endswith(document.answer) for document in read) == answers
