@@ -63,9 +63,9 @@ def setup(_: Namespace) -> None:
 
 
 def serve(arguments: Namespace) -> None:
-    from megatron_alive.rollout.standalone import become_server
+    from megatron_alive.rollout.standalone import serve
 
-    become_server(load_config(*arguments.settings), arguments.host, arguments.port)
+    serve(load_config(*arguments.settings), arguments.host, arguments.port)
 
 
 def to_megatron(arguments: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,11 @@ def servers(tiny, tmp_path_factory):
         for command, url in zip((a, b), urls, strict=True):
             command.until(lambda url=url: is_up(url), interval=0.5)
         yield SimpleNamespace(policy=urls[0], second=urls[1], second_model=tiny("qwen2", babbles=True))
+        assert len(a.processes("VLLM::EngineCore")) == 1
+        a.process.kill()
+        b.process.terminate()
+        a.finish(-signal.SIGKILL)
+        b.finish()
 
 
 @pytest.fixture

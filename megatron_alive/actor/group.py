@@ -105,9 +105,9 @@ class ActorGroup:
             _, rank, first = min(failures, key=lambda failure: failure[0])
             if first.is_users:
                 raise UserError(first.message)
-            raise RunError(
-                f"Rank {rank} failed in `{command}`: {first.message.strip().splitlines()[-1]}\n\n{first.message}"
-            )
+            *traceback, cause = first.message.strip().splitlines()
+            details = f"\n\n{first.message}" if traceback else ""
+            raise RunError(f"Rank {rank} failed in `{command}`: {cause}{details}")
         return [replies[rank] for rank in range(len(self._ranks))]
 
     def train(self, samples: Sequence[Sample], step: int) -> Metrics:

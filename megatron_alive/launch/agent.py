@@ -81,7 +81,7 @@ class Agent:
         """Raises if the ordered program has ended."""
         code = self._status().get("exit", self.process.poll() if self.process else None)
         if code is not None:
-            lines = self.log.read_text(errors="replace").splitlines()[-400:] if self.log.exists() else []
+            lines = self.log.read_text(errors="replace").splitlines()[-400:] if self.log.is_file() else []
             errors = [line for line in lines if "Error: " in line or "error: " in line or "Exception: " in line]
             cause = f": {errors[0].strip()}" if errors else "."
             raise error(f"The {self._path.name} ended with status {code}{cause}\nIts log is {self.log}")
@@ -118,7 +118,7 @@ def serve_orders(path: Path, host: str) -> None:
 
 def _start(order: Order, filled: dict[str, str]) -> subprocess.Popen[bytes] | None:
     command = [filled.get(argument, argument) for argument in order.command]
-    with Path(order.log).open("a") as log:
+    with contextlib.nullcontext(sys.stdout) if order.log == "/dev/stdout" else Path(order.log).open("a") as log:
         try:
             environment = os.environ | order.environment
             return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

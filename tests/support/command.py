@@ -53,7 +53,10 @@ def wait_for(condition, check=lambda: None, interval=0.05):
 
 
 class Command:
-    """Everything that it starts inherits a mark, by which it is found again."""
+    """Everything that it starts inherits a mark, by which it is found again.
+
+    Without SPT_NOENV, vLLM would overwrite it when it renames its engine.
+    """
 
     def __init__(self, folder, *arguments, program=ALIVE, environment=None):
         self._mark = uuid.uuid4().hex
@@ -62,7 +65,7 @@ class Command:
             self.process = subprocess.Popen(
                 [program, *map(str, arguments)],
                 cwd=folder,
-                env=os.environ | (environment or {}) | {"TEST_MARK": self._mark},
+                env=os.environ | (environment or {}) | {"TEST_MARK": self._mark, "SPT_NOENV": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
