@@ -14,6 +14,7 @@ def phases(config: Config) -> list[Config]:
     saving = saving.changed(
         "teacher", warmup_steps=min(1, config.teacher.warmup_steps)
     )  # The second step is self-play.
+    saving = saving.changed("optimizer", schedule="constant")  # Another would depend on the number of steps.
     return [saving.changed("run", steps=steps) for steps in (1, 2)]
 
 
@@ -22,8 +23,8 @@ def conclude(config: Config) -> None:
     run = Path(config.run.dir)
     metrics = read_metrics(run)
     save_seconds = read_manifest(saved_steps(run / "checkpoints")[2])["save_seconds"]
-    for name in ("checkpoints", "hf"):
-        shutil.rmtree(run / name)
+    for name in ("checkpoints", "hf", "constructor/hf"):
+        shutil.rmtree(run / name, ignore_errors=True)
 
     def mean(key: str) -> float:
         return sum(step.get(key) or 0 for step in metrics) / len(metrics)

@@ -89,7 +89,10 @@ class Publisher:
 
     def publish(self, tensors: Iterator[tuple[str, Tensor]], destination: Destination, version: str) -> dict[str, str]:
         """Returns why, for each server that did not take the weights."""
-        with httpx.Client(headers=authorization(), timeout=destination.timeout, trust_env=False) as http:
+        # The server drops a connection after an error, or five idle seconds, so none is used twice.
+        with httpx.Client(
+            headers=authorization() | {"Connection": "close"}, timeout=destination.timeout, trust_env=False
+        ) as http:
             calls = _Calls(destination, http)
             if destination != self._joined:
                 self._join(calls, destination)
