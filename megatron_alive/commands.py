@@ -31,7 +31,7 @@ def corpus(arguments: Namespace) -> None:
     from megatron_alive.corpus.describe import document_lines, statistics
 
     first = arguments.file
-    is_setting = first.partition("=")[0] in SETTINGS or first.endswith((".yaml", ".yml"))
+    is_setting = first.partition("=")[0] in SETTINGS or first.lower().endswith((".yaml", ".yml"))
     if is_setting or (first in shipped_recipes() and not os.path.lexists(first)):
         settings = [first, *arguments.settings]
     else:
