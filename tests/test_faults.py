@@ -38,6 +38,18 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_bits_of_an_unbroken_
         reached = len(steps()) + 3
         command.until(lambda: len(steps()) >= reached, interval=0.005)
 
+    def frozen_in_a_save(driver):
+        """Stopped first and looked at again, so that the save cannot end before the kill arrives."""
+        unfinished = "checkpoints/.step_*.partial/*.distcp"
+        if not list(run.glob(unfinished)):
+            return False
+        driver.send_signal(signal.SIGSTOP)
+        time.sleep(0.02)
+        if list(run.glob(unfinished)):
+            return True
+        driver.send_signal(signal.SIGCONT)
+        return False
+
     def start():
         return Command(tmp_path, "train", *settings, environment={"OMP_NUM_THREADS": "1"})
 
@@ -49,7 +61,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_bits_of_an_unbroken_
     with start() as command:  # as when a node loses power, in the middle of a save
         under_way(command)
         everything = command.processes()
-        command.until(lambda: list(run.glob("checkpoints/.step_*.partial/*.distcp")), interval=0.001)
+        command.until(lambda: frozen_in_a_save(command.process), interval=0.001)
         for process in everything:
             process.kill()
         command.finish(-signal.SIGKILL)
