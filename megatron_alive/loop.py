@@ -11,6 +11,7 @@ from megatron_alive import warmup
 from megatron_alive.actor.group import Metrics
 from megatron_alive.checkpoint.atomic import whole_folder
 from megatron_alive.checkpoint.history import Checkpoints, Progress
+from megatron_alive.checkpoint.manifest import EXPORTED_STEP
 from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.schema import Config
 from megatron_alive.errors import RunError, ServerError, collecting
@@ -20,7 +21,7 @@ from megatron_alive.launch.stop import Interrupted, Stop
 from megatron_alive.plan.disk import disk_needs
 from megatron_alive.policy import Policy, learners, running_policies, train_policies
 from megatron_alive.preflight import Inputs, preflight
-from megatron_alive.report.earlier import EXPORTED_STEP, is_finished
+from megatron_alive.report.earlier import is_finished
 from megatron_alive.report.folder import RunFolder
 from megatron_alive.report.terminal import example, say, step_line, warn
 from megatron_alive.selfplay.metrics import selfplay_warnings

@@ -59,10 +59,12 @@ def pack(items: Sequence[Weighted], row_tokens: int, ranks: int, multiple: int, 
 
     rows.sort(key=cost, reverse=True)
     shares: list[list[Row]] = [[] for _ in range(ranks)]
+    costs: list[list[float]] = [[] for _ in range(ranks)]
     for first in range(0, count, ranks):
-        least_loaded = sorted(shares, key=lambda share: sum(map(cost, share)))
-        for share, row in zip(least_loaded, rows[first : first + ranks], strict=True):
-            share.append(row)
+        least_loaded = sorted(range(ranks), key=lambda rank: sum(costs[rank]))
+        for rank, row in zip(least_loaded, rows[first : first + ranks], strict=True):
+            shares[rank].append(row)
+            costs[rank].append(cost(row))
     return shares
 
 

@@ -20,6 +20,7 @@ from megatron_alive.checkpoint.hf_index import FLOATS, index_hf
 from megatron_alive.checkpoint.hf_writer import write_hf
 from megatron_alive.checkpoint.locate import ASSETS, WEIGHT_FILES, locate_model
 from megatron_alive.checkpoint.manifest import (
+    EXPORTED_STEP,
     MANIFEST,
     checksum,
     is_megatron,
@@ -33,7 +34,7 @@ from megatron_alive.checkpoint.table import Weight, count_parameters, hf_shapes,
 from megatron_alive.checkpoint.tensors import Read, split
 from megatron_alive.errors import RunError, UserError
 
-MODEL_FILES = (*ASSETS, *WEIGHT_FILES, MANIFEST, "*.distcp", ".metadata", "metadata.json", "common.pt", ".exported")
+MODEL_FILES = (*ASSETS, *WEIGHT_FILES, MANIFEST, "*.distcp", ".metadata", "metadata.json", "common.pt", EXPORTED_STEP)
 
 
 def to_megatron(source: str, target: Path, overwrite: bool) -> None:

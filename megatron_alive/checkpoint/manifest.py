@@ -11,6 +11,8 @@ from megatron_alive.errors import UserError
 
 MANIFEST = "alive.json"
 CHECKPOINT_FORMAT = 1
+# In a run's Hugging Face export, the file that says which step that is.
+EXPORTED_STEP = ".exported"
 
 
 class DamagedCheckpoint(UserError):

@@ -1,10 +1,11 @@
 """Every setting, with its type, default and meaning. docs/configuration.md is generated from this file."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from megatron_alive.plan.gpus import Gpu
 from megatron_alive.selfplay import templates
 
 Count = Annotated[int, Field(ge=1)]
@@ -16,11 +17,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 PAPER_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
-# Each card's nominal size, counted in units of 10^9 bytes, which is a little less than it has.
-Gpu = Literal["rtx4090", "a10", "l4", "a100-40gb", "l40s", "a100", "h100", "h20", "h200", "b200"]
-GPU_BYTES = {
-    name: size * 10**9 for name, size in zip(get_args(Gpu), (24, 24, 24, 40, 48, 80, 80, 96, 141, 180), strict=True)
-}
+Term = Literal["constructor", "solver", "fcp", "distill", "sft"]
 
 
 class Section(BaseModel):
@@ -183,7 +180,7 @@ class PromptsConfig(Section):
 
 
 class ObjectiveConfig(Section):
-    terms: tuple[Literal["constructor", "solver", "fcp", "distill", "sft"], ...] = ("constructor", "solver", "fcp")
+    terms: tuple[Term, ...] = ("constructor", "solver", "fcp")
     """What self-play trains. `distill` is the likelihood of the teacher's reviews, and `sft` of matching solutions."""
     algorithm: Literal["grpo", "gspo"] = "grpo"
     """One ratio for each token, or one for each sequence."""
@@ -419,6 +416,10 @@ class Config(Section):
     def samples(self) -> bool:
         """Whether the run generates anything, and so needs servers."""
         return not self.run.replay and self.selfplay.solver == "policy"
+
+    @property
+    def teacher_template(self) -> str:
+        return self.teacher.template or self.prompts.reviewer.template
 
     def second(self) -> "Config | None":
         """The settings of the model that constructs, if the run starts another for that."""

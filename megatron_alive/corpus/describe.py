@@ -4,8 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-import tokenizers
-
 from megatron_alive.checkpoint.locate import locate_model
 from megatron_alive.config.schema import Config
 from megatron_alive.corpus.order import shuffled
@@ -13,6 +11,7 @@ from megatron_alive.corpus.source import open_sources
 from megatron_alive.corpus.stream import Corpus, TokenStarts
 from megatron_alive.errors import UserError
 from megatron_alive.report.terminal import warn
+from megatron_alive.selfplay.tokenizer import PlainTokenizer
 
 # Of a larger source, so many pieces are cut to estimate its chunks.
 COUNTED_PIECES = 2000
@@ -66,9 +65,7 @@ def _token_starts(model: str) -> TokenStarts | None:
         return None
     if not file.is_file():
         return None
-    plain = json.loads(file.read_bytes()) | {"added_tokens": [], "truncation": None, "padding": None}
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(plain))
-    return lambda text: [start for start, _ in tokenizer.encode(text, add_special_tokens=False).offsets]
+    return PlainTokenizer(json.loads(file.read_bytes())).token_starts
 
 
 def _rough_starts(text: str) -> Sequence[int]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import regex
@@ -30,6 +31,7 @@ class Layout:
     optional: tuple[str, ...] = ()
 
 
+@lru_cache(maxsize=1024, typed=True)
 def plain_name(column: object) -> str:
     return re.sub(r"[\s-]+", "_", str(column).strip().casefold())
 

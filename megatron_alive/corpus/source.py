@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,6 @@ from megatron_alive.errors import UserError
 
 # A text file is one document, or several of about this many characters.
 TEXT_BLOCK = 2**22
-
-_plain_name = lru_cache(maxsize=1024)(plain_name)
 
 
 def open_sources(data: DataConfig) -> list["Source"]:
@@ -104,7 +102,7 @@ class Source:
         return [column for column in columns if plain_name(column) in layout.columns + layout.optional]
 
     def _layout(self, where: object, columns: list[str], layout: Layout | None = None) -> Layout:
-        layout, names = layout or wanted_layout(self.config, columns), set(map(_plain_name, columns))
+        layout, names = layout or wanted_layout(self.config, columns), set(map(plain_name, columns))
         if layout and names.issuperset(layout.columns):
             return layout
         lacking = f"no {min(set(layout.columns) - names)!r}" if layout else "no column with a usual name"
@@ -122,7 +120,7 @@ class Source:
             if not isinstance(record, dict):
                 raise UserError(f"{where} holds a {type(record).__name__}, but should hold an object or a text.")
             layout = self._layout(where, list(map(str, record)), layout)
-            values = {_plain_name(column): value for column, value in reversed(record.items())}
+            values = {plain_name(column): value for column, value in reversed(record.items())}
             try:
                 yield layout.build(values | {column: record[column] for column in layout.columns if column in record})
             except ValueError as error:

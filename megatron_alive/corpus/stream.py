@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
 from pathlib import Path
 
+from megatron_alive.cache import cache_folder
 from megatron_alive.config.schema import DataConfig
 from megatron_alive.corpus.chunking import chunk_spans
 from megatron_alive.corpus.document import Document
@@ -11,7 +12,6 @@ from megatron_alive.corpus.index import Index
 from megatron_alive.corpus.order import scramble, shuffled
 from megatron_alive.corpus.source import open_sources
 from megatron_alive.errors import UserError
-from megatron_alive.rollout.cpu_kernels import cache_folder
 
 # So many pieces, drawn from all over a source, are cut into chunks together, and those are shuffled again.
 WINDOW = 256

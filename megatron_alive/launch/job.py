@@ -26,7 +26,7 @@ from megatron_alive.launch import smoke
 from megatron_alive.launch.agent import tethered_agent
 from megatron_alive.launch.cluster import Cluster, Node, place
 from megatron_alive.launch.processes import meeting_folder
-from megatron_alive.launch.site import SECOND, Site, visible_gpus
+from megatron_alive.launch.site import SECOND, Site, process_environment, visible_gpus
 from megatron_alive.launch.submission import Submission
 from megatron_alive.loop import train_at
 from megatron_alive.secret import VARIABLE, run_key
@@ -141,12 +141,11 @@ def _programs(node: Node, cluster: Cluster) -> dict[str, dict[str, str]]:
     slots = {f"server-{number}": own for number, own in node.servers.items()}
     slots |= {f"trainer-{node.number}": node.trainer} if node.trainer else {}
     if not cluster.gpus_per_node:
-        threads = max(1, len(os.sched_getaffinity(0)) // cluster.processes_per_node)
-        return {name: {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))} for name in slots}
+        return {name: process_environment([], cluster.processes_per_node) for name in slots}
     gpus = visible_gpus()
     if len(gpus) <= (last := max(max(own) for own in slots.values())):
         raise UserError(f"{socket.gethostname()} shows {len(gpus)} GPU(s), not {last + 1}. Check the cluster file.")
-    return {name: {"CUDA_VISIBLE_DEVICES": ",".join(gpus[slot] for slot in own)} for name, own in slots.items()}
+    return {name: process_environment([gpus[slot] for slot in own], 1) for name, own in slots.items()}
 
 
 def _address(cluster: Cluster, nodes: int) -> str:

@@ -72,9 +72,11 @@ def local_site(config: Config, gpus: list[str]) -> Site:
         own = [gpus[start + n * width : start + (n + 1) * width] for n in range(servers)]
         free = max(first + ranks, start + servers * width)
         needed = max(needed, free)
-        trainers = [_environment(gpus[first : first + ranks], config.parallel.processes) | loopback] * bool(ranks)
+        trainers = [process_environment(gpus[first : first + ranks], config.parallel.processes) | loopback] * bool(
+            ranks
+        )
         sites.append(
-            Site("127.0.0.1", bool(gpus), trainers, [_environment(o, workers) | loopback for o in own], shared)
+            Site("127.0.0.1", bool(gpus), trainers, [process_environment(o, workers) | loopback for o in own], shared)
         )
     if gpus and needed > len(gpus):
         raise UserError(
@@ -85,7 +87,8 @@ def local_site(config: Config, gpus: list[str]) -> Site:
     return replace(sites[0], second=sites[1] if sites[1:] else None)
 
 
-def _environment(gpus: list[str], processes_at_once: int) -> dict[str, str]:
+def process_environment(gpus: list[str], processes_at_once: int) -> dict[str, str]:
+    """Gives a program its GPUs, or without any, its share of the cores."""
     if gpus:
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     threads = max(1, len(os.sched_getaffinity(0)) // processes_at_once)

@@ -12,6 +12,7 @@ from typing import Any
 
 import megatron_alive
 from megatron_alive.checkpoint.locate import locate_model
+from megatron_alive.cli import exit_status
 from megatron_alive.config.recipes import read_config
 from megatron_alive.config.rules import missing_endpoints
 from megatron_alive.config.schema import Config
@@ -161,14 +162,9 @@ def _copy_code(folder: Path) -> None:
 
 def main(folder: str, cluster_values: str, *settings: str) -> None:
     """For `nemo.add_training`, which runs where this package's dependencies are absent."""
-    try:
-        cluster = parse_cluster(json.loads(cluster_values))
-        staged = stage(checked_config(settings, cluster, dry_run=False), cluster, False, Path(folder))
-    except UserError as error:
-        print(*(f"error: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
-        sys.exit(2)
-    print(json.dumps(staged))
+    cluster = parse_cluster(json.loads(cluster_values))
+    print(json.dumps(stage(checked_config(settings, cluster, dry_run=False), cluster, False, Path(folder))))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(exit_status(lambda: main(*sys.argv[1:])))

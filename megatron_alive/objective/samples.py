@@ -3,17 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_alive.config.schema import ObjectiveConfig
+from megatron_alive.config.schema import ObjectiveConfig, Term
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
-Term = Literal["constructor", "solver", "fcp", "distill", "sft"]
-TERMS: tuple[Term, ...] = ("constructor", "solver", "fcp", "distill", "sft")
+TERMS: tuple[Term, ...] = get_args(Term)
 POLICY_TERMS = TERMS[:2]
 
 

@@ -7,10 +7,11 @@ from megatron_alive.checkpoint.architecture import read_architecture
 from megatron_alive.checkpoint.locate import locate_model
 from megatron_alive.checkpoint.table import count_parameters
 from megatron_alive.config.layout import model_problems
-from megatron_alive.config.schema import GPU_BYTES, Config
+from megatron_alive.config.schema import Config
 from megatron_alive.errors import UserError, collecting
 from megatron_alive.launch.site import demands
 from megatron_alive.plan.disk import DiskNeeds, disk_needs
+from megatron_alive.plan.gpus import GPU_BYTES
 from megatron_alive.plan.memory import RankMemory, rank_memory, server_memory
 from megatron_alive.selfplay.lengths import context_problems, longest_sequences, rough_template_tokens
 

@@ -1,12 +1,11 @@
 """What an earlier run in the same folder means for this one."""
 
+from megatron_alive.checkpoint.manifest import EXPORTED_STEP
 from megatron_alive.errors import UserError
 from megatron_alive.preflight import Inputs
 from megatron_alive.report.folder import RunFolder, read_metrics
 from megatron_alive.report.samples import staged_steps
 from megatron_alive.report.terminal import warn
-
-EXPORTED_STEP = ".exported"
 
 
 def is_finished(inputs: Inputs, folder: RunFolder, saved: int) -> bool:

@@ -17,6 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
+from megatron_alive.cache import cache_folder
 from megatron_alive.errors import RunError, UserError
 
 VLLM_VERSION = "0.35.0"
@@ -38,10 +39,6 @@ ONEDNN_GUARD = "#if defined(__AVX512F__) || defined(__AVX2__) ||"
 def has_own_kernels() -> bool:
     """Whether the installed vLLM is its makers' CPU build, which needs nothing from us."""
     return "cpu" in version("vllm")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-alive"
 
 
 def library_path() -> Path:

@@ -40,8 +40,7 @@ def choose_parts(config: Config, phase: Phase, cast: Cast, teacher: reviewers.Re
     solver = {"policy": solvers.sampled(cast.policy), "given": solvers.given(cast.policy.prompts)}[selfplay.solver]
 
     own = reviewers.sampled(cast.policy)
-    template = config.teacher.template or prompts.reviewer.template
-    teacher = teacher or reviewers.teacher(cast.teacher, template, cast.policy.prompts)
+    teacher = teacher or reviewers.teacher(cast.teacher, config.teacher_template, cast.policy.prompts)
     if config.teacher.reviews_per_step:
         # Where only distillation trains, the policy's own reviews of the rest would go unused.
         rest = reviewers.nobody if phase.terms == {"distill"} else own

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from megatron_alive.config.schema import Term
 from megatron_alive.corpus.document import Document
-from megatron_alive.objective.samples import Ids, Logprobs, Sample, Term
+from megatron_alive.objective.samples import Ids, Logprobs, Sample
 from megatron_alive.selfplay.masking import Invalid, Masked
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import StrEnum
+from functools import cached_property
 from itertools import count
 
 import regex
@@ -40,7 +41,7 @@ class Masked:
     mask: str
     places: tuple[tuple[int, int], ...] = ()  # what is hidden of the document
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, str]:
         return {"query": self.query, "mask": self.mask, "lead_in": self.lead_in}
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -14,7 +15,21 @@ from megatron_alive.selfplay.templates import Piece
 _PROBE = "Xq7probe7qX"
 
 
-class Tokenizer:
+class PlainTokenizer:
+    """Without its added tokens a tokenizer spells <|im_end|> and <think> out like any other text."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        plain: dict[str, Any] = description | {"added_tokens": [], "truncation": None, "padding": None}
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(plain))
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def token_starts(self, text: str) -> list[int]:
+        return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
+
+
+class Tokenizer(PlainTokenizer):
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
@@ -26,8 +41,7 @@ class Tokenizer:
         except Exception as error:
             raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
         self._whole = tokenizers.Tokenizer.from_str(json.dumps(description))
-        # Without its added tokens a tokenizer spells <|im_end|> and <think> out like any other text.
-        self._plain = tokenizers.Tokenizer.from_str(json.dumps(description | {"added_tokens": []}))
+        super().__init__(description)
         self._controls = {token["content"]: token["id"] for token in description["added_tokens"]}
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -71,12 +85,6 @@ class Tokenizer:
                 ids += [*self.encode(text), self._controls[control]]
                 text = following
         return ids + self.encode(text)
-
-    def encode(self, text: str) -> list[int]:
-        return self._plain.encode(text, add_special_tokens=False).ids
-
-    def token_starts(self, text: str) -> list[int]:
-        return [start for start, _ in self._plain.encode(text, add_special_tokens=False).offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without the closing stop token. Ids past the tokenizer, which a padded model can sample, give no text."""

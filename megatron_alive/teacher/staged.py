@@ -110,7 +110,7 @@ class Staged:
                 ) from None
 
     def _message(self, question: Question) -> str:
-        return as_message(self._config.teacher.template or self._config.prompts.reviewer.template, question.fields)
+        return as_message(self._config.teacher_template, question.fields)
 
     def _reply(self, question: Question) -> Reply | None:
         return self._replies.get(reply_key(request_for(self._config.teacher, self._message(question)), ""))
