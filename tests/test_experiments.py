@@ -326,3 +326,17 @@ def test_the_loop_on_real_corpora(train, shared_data, name):
     assert len(step().solutions) >= 32
     assert step().metrics["grad_norm"] > 0
     assert step().metrics["logprob_gap"] < 1e-3
+
+
+def test_the_loop_on_wikipedia_in_each_of_six_languages(train, shared_data):
+    languages = {"en": read_lines(shared_data / "wikipedia/paragraphs.jsonl")[:5]}
+    for line in read_lines(shared_data / "wikipedia/paragraphs_multilingual.jsonl"):
+        languages.setdefault(line["language"], []).append(line)
+    for name, lines in languages.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    sources = f"data.sources={json.dumps([{'path': f'{name}.jsonl'} for name in languages])}"
+    train("data.path=", sources, "data.max_tokens=160", "selfplay.constructor=random", "selfplay.documents_per_step=18")
+    solved = [episode["document"] for episode in step().episodes if any(t["solutions"] for t in episode["tasks"])]
+    assert len(languages) == 6
+    assert all(any(chunk in line["text"] for chunk in solved for line in lines) for lines in languages.values())
+    assert step().metrics["grad_norm"] > 0
