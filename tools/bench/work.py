@@ -15,14 +15,16 @@ from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.models.locate import locate_model
 from megatron_alive.models.table import count_parameters
 from megatron_alive.objective.samples import Ids, Sample
-from tools.bench.machine import DTYPE
+from tools.bench.machine import DEVICE, DTYPE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def random_model(folder: Path, family: str, dtype: torch.dtype = DTYPE, /, **sizes: Any) -> Path:
     config = AutoConfig.for_model(family, max_position_embeddings=32768, **sizes)
-    AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    with torch.device(DEVICE):  # A CPU takes minutes to draw billions of weights.
+        AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    torch.cuda.empty_cache()
     return folder
 
 
