@@ -21,6 +21,8 @@ from tools.bench.work import SMOL, random_model, small_model, task_samples, upda
 ROW_TOKENS, PEER_TOKENS = (8192, 8192) if ON_GPU else (65536, 2048)
 # A rate of 0 costs the same, and keeps both sides at the same weights, so that their gradients can be compared.
 SETTINGS = f"actor.row_tokens={ROW_TOKENS}", "optimizer.lr=0"
+# So many fit in 80 GB. A larger GPU gets no more, so that its figures are of the same work.
+WIDE_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def widths(scratch: Path) -> Work:
             "1 layer at a quarter of the widths of Qwen3-30B-A3B, for want of a GPU", model, samples, token_share=0.8
         )
     usable = torch.cuda.get_device_properties(0).total_memory * 0.75
-    layers = max(1, int(usable / 18 / 623e6) - 1)
+    layers = min(WIDE_LAYERS, max(1, int(usable / 18 / 623e6) - 1))
     model = _moe(scratch, narrowed=1, layers=layers)
     samples = task_samples(model, 2, 1024, 16, 1024, 256)
     return Work(f"{layers} layers at the widths of Qwen3-30B-A3B", model, samples, token_share=0.8)
