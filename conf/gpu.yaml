@@ -8,7 +8,8 @@ prompts:
 objective:
   importance_weights: true    # vLLM and Megatron round differently in bfloat16.
 actor:
-  recompute: true
+  recompute: auto
+  overlap_communication: true
 checkpoint:
   minutes: 60
 plan:

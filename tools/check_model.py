@@ -17,8 +17,10 @@ from transformers import AutoModelForCausalLM
 
 from megatron_alive import load_config
 from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
+from megatron_alive.actor.kernels import Kernels
+from megatron_alive.actor.logprobs import Head
 from megatron_alive.actor.microbatch import Microbatch
-from megatron_alive.actor.model import build_model, choose_kernels
+from megatron_alive.actor.model import build_model
 from megatron_alive.actor.packing import pack
 from megatron_alive.actor.rotary import RotaryEmbedding
 from megatron_alive.actor.settings import actor_settings
@@ -50,11 +52,13 @@ def in_megatron(folder: Path, ids: Ids) -> Tensor:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     adapt_megatron(torch_without_cuda("cpu"))
     form_groups(settings.parallel)
-    gpt = build_model(settings, architecture, choose_kernels("torch", on_gpu=False), device)
+    gpt = build_model(settings, architecture, Kernels(), device)
     model_shards(gpt, architecture).load(open_weights(folder))
     sample = WeightedSample(Sample(0, "sft", ids[:1], ids[1:]), loss_weight=1, kl=0)
     ((row,),) = pack([sample], row_tokens=len(ids), ranks=1, multiple=1, span=1)
-    return Microbatch(row, device).forward(gpt, architecture, RotaryEmbedding(architecture, device), settings.loss)
+    head = Head(architecture.vocabulary, dist.new_group(), is_float32=True, keeps_logits=False)
+    rotary = RotaryEmbedding(architecture, device)
+    return Microbatch(row, device).forward(gpt, architecture, rotary, settings.loss, head)
 
 
 def main(model: str) -> int:

@@ -25,10 +25,28 @@ from megatron_alive.models.tensors import join_factors
 
 @dataclass(frozen=True)
 class _Adapted:
-    """A frozen parameter's shards, in its own order, and the factors of their whole weight."""
+    """A frozen parameter's shards, in its own order, and the factors of their whole weight or stack."""
 
     shards: list[Shard]
     pairs: list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Factor:
+    """One A or B. For stacked experts it is a stack too, with one of `weights` for each."""
+
+    weights: list[Weight]
+    parameter: Tensor
+    frozen: Shard
+
+    def shards(self) -> Iterator[Shard]:
+        is_copy, is_main_replica = self.frozen.is_copy, self.frozen.is_main_replica
+        if not self.frozen.weight.is_expert:
+            is_copy = parallel_state.get_tensor_model_parallel_rank() > 0
+            is_main_replica = not is_copy and parallel_state.get_data_parallel_rank() == 0
+        matrices = self.parameter.detach().view(-1, *self.weights[0].shape)
+        for weight, matrix in zip(self.weights, matrices, strict=True):
+            yield Shard(weight, (0, 0), matrix, self.parameter, is_copy, is_main_replica)
 
 
 class Adapters:
@@ -42,9 +60,9 @@ class Adapters:
         for shard in find_shards(gpt, architecture):
             if lora.adapts(shard.weight):
                 by_parameter[shard.parameter].append(shard)
-        self._factors: list[tuple[Weight, Tensor, Shard]] = []
+        self._factors: list[_Factor] = []
         self._adapted = {parameter: self._adapt(shards) for parameter, shards in by_parameter.items()}
-        gpt.adapters = nn.ParameterList(parameter for _, parameter, _ in self._factors)
+        gpt.adapters = nn.ParameterList(factor.parameter for factor in self._factors)
         for layer in gpt.decoder.layers:
             self._merge_while_running(layer)
         if gpt.pre_process:  # A recomputed layer has a backward pass only if its input wants a gradient.
@@ -52,18 +70,22 @@ class Adapters:
 
     def _adapt(self, shards: list[Shard]) -> _Adapted:
         frozen = shards[0]
-        pairs = factors(self._architecture, frozen.weight, self._lora.rank)
-        return _Adapted(
-            shards, [(self._new_factor(pair.a, frozen), self._new_factor(pair.b, frozen)) for pair in pairs]
-        )
+        weights = [shard.weight for shard in shards] if frozen.parameter.dim() == 3 else [frozen.weight]
+        pairs = []
+        for alike in zip(*(factors(self._architecture, weight, self._lora.rank) for weight in weights), strict=True):
+            a = self._new_factor([pair.a for pair in alike], frozen)
+            b = self._new_factor([pair.b for pair in alike], frozen)
+            pairs.append((a, b))
+        return _Adapted(shards, pairs)
 
-    def _new_factor(self, weight: Weight, frozen: Shard) -> Tensor:
-        parameter = nn.Parameter(frozen.data.new_empty(weight.shape))
-        if weight.is_expert:  # These marks tell Megatron which ranks hold the same expert.
+    def _new_factor(self, weights: list[Weight], frozen: Shard) -> Tensor:
+        stack_shape = frozen.parameter.shape[:-2]
+        parameter = nn.Parameter(frozen.data.new_empty(*stack_shape, *weights[0].shape))
+        if frozen.weight.is_expert:  # These marks tell Megatron which ranks hold the same expert.
             vars(parameter).update(vars(frozen.parameter))
         else:  # Every TP rank holds the whole factor, and this mark has Megatron sum their gradients.
             vars(parameter)["sequence_parallel"] = True
-        self._factors.append((weight, parameter, frozen))
+        self._factors.append(_Factor(weights, parameter, frozen))
         return parameter
 
     def _merge_while_running(self, layer: nn.Module) -> None:
@@ -89,15 +111,15 @@ class Adapters:
     def _merged(self, frozen: Tensor) -> Tensor:
         adapted = self._adapted[frozen]
         a, b = join_factors(adapted.shards[0].weight, adapted.pairs)
+        if frozen.dim() == 3:  # Each expert of a stack is whole.
+            return torch.baddbmm(frozen, b, a, alpha=self._lora.scale)
         rows, columns = zip(*(shard.region.window for shard in adapted.shards), strict=True)
         return torch.addmm(frozen, torch.cat([b[own] for own in rows]), a[:, columns[0]], alpha=self._lora.scale)
 
     @torch.no_grad()
-    def merged_values(self, shard: Shard) -> Tensor:
-        """Returns the values with which a shard of the model takes part in a forward pass."""
-        if shard.parameter not in self._adapted:
-            return shard.data
-        return self._merged(shard.parameter).view(-1)[shard.start :][: shard.data.numel()].view_as(shard.data)
+    def merged_values(self, parameter: Tensor) -> Tensor:
+        """Returns the values with which a parameter of the model takes part in a forward pass."""
+        return self._merged(parameter) if parameter in self._adapted else parameter.detach()
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -116,15 +138,7 @@ class Adapters:
             bound = weight.shape[1] ** -0.5
             return torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)
 
-        held = [_whole_shard(*factor) for factor in self._factors]
+        held = [shard for factor in self._factors for shard in factor.shards()]
         shards = Shards(self._architecture, adapter_blocks(self._architecture, self._lora), held)
         shards.load(initial)
         return shards
-
-
-def _whole_shard(weight: Weight, parameter: Tensor, frozen: Shard) -> Shard:
-    is_copy, is_main_replica = frozen.is_copy, frozen.is_main_replica
-    if not weight.is_expert:
-        is_copy = parallel_state.get_tensor_model_parallel_rank() > 0
-        is_main_replica = not is_copy and parallel_state.get_data_parallel_rank() == 0
-    return Shard(weight, (0, 0), parameter.detach(), parameter, is_copy, is_main_replica)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_alive.actor.transfer import to_device
 from megatron_alive.objective.samples import Ids
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -91,8 +92,8 @@ class FlashPart:
             if (np.diff(index) == 1).all():  # A slice copies nothing.
                 indices.append(slice(int(index[0]), int(index[-1]) + 1))
             else:
-                indices.append(torch.from_numpy(index.astype(np.int64)).to(device))
-            self._offsets.append(torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device))
+                indices.append(to_device(index.astype(np.int64), device))
+            self._offsets.append(to_device(np.cumsum([0, *lengths], dtype=np.int32), device))
             # It need only be a bound. At 1 the kernel would take its path for decoding, which reshapes the results.
             self._longest.append(max(2, *lengths))
         self.queries, self.keys = indices

@@ -1,18 +1,24 @@
 """The command line and environment of the torchrun that starts one node's ranks."""
 
+import os
 import sys
 from pathlib import Path
 
+from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.process.agent import HOST, ProcessSpec
+from megatron_alive.process.sharing import Sharing
 
 RANK_MODULE = "megatron_alive.actor"
+ALLOCATOR_SETTINGS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 
 
-def torchrun_spec(world_size: int, nodes: int, on_gpu: bool, rendezvous: Path, driver: tuple[str, int]) -> ProcessSpec:
+def torchrun_spec(
+    settings: ActorSettings, nodes: int, sharing: Sharing, rendezvous: Path, driver: tuple[str, int]
+) -> ProcessSpec:
     """Returns how to start one node's ranks. Nodes meet through the file `rendezvous`, then connect to `driver`."""
     options = {
         "nnodes": nodes,
-        "nproc-per-node": world_size // nodes,
+        "nproc-per-node": settings.parallel.processes // nodes,
         # Through a file, because torchrun's TCP store listens on every address and takes no key.
         "rdzv-backend": "c10d",
         "rdzv-conf": "store_type=file",
@@ -23,8 +29,11 @@ def torchrun_spec(world_size: int, nodes: int, on_gpu: bool, rendezvous: Path, d
     arguments = [f"--{name}={value}" for name, value in options.items()] + ["--local-addr", HOST]
     command = [sys.executable, "-m", "torch.distributed.run", *arguments, "-m", RANK_MODULE, host, str(port)]
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "PYTHONUNBUFFERED": "1"}
-    if on_gpu:
+    if sharing.on_gpu:
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    else:  # Compiling Megatron's fused functions would cost more than it saves, and need a compiler.
+    # Rows of every size would fragment the allocator's blocks. CUDA cannot share such memory with a server.
+    if sharing.on_gpu and not sharing.colocated and not any(name in os.environ for name in ALLOCATOR_SETTINGS):
+        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if not settings.compiles(sharing.on_gpu):  # Megatron would compile functions of its own.
         environment["TORCHDYNAMO_DISABLE"] = "1"
     return ProcessSpec(command, environment)

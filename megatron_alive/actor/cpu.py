@@ -105,12 +105,19 @@ def skip_gpu_imports() -> None:
 
 @cache  # A kernel is registered once.
 def add_float32_product() -> None:
-    """Gives the CPU `torch.mm(..., out_dtype=...)`, which torch has only for GPUs."""
+    """Gives the CPU the `out_dtype` of `torch.mm` and `torch.addmm`, which torch has only for GPUs."""
 
     def product(first: torch.Tensor, second: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
         return first.to(out_dtype) @ second.to(out_dtype)
 
+    def add_product(
+        total: torch.Tensor, first: torch.Tensor, second: torch.Tensor, _dtype: torch.dtype, *, out: torch.Tensor
+    ) -> torch.Tensor:
+        """Rounds the product before adding it, since one in float32 would take a CPU several times as long."""
+        return torch.add(total, first @ second, out=out)
+
     torch.library.register_kernel("aten::mm.dtype", "cpu", product)
+    torch.library.register_kernel("aten::addmm.dtype_out", "cpu", add_product)
 
 
 def adapt_megatron(overlay: Overlay) -> None:

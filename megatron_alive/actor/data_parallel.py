@@ -11,15 +11,20 @@ from numpy.typing import NDArray
 from megatron_alive.actor.messages import RankUpdate, Update
 from megatron_alive.actor.packing import Row, pack
 from megatron_alive.actor.settings import ActorSettings
+from megatron_alive.actor.utilisation import needed_flops
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import weights_per_token
 from megatron_alive.objective.samples import WeightedSample
+
+# What a token costs in an update, in forward passes.
+TRAINING_PASSES = 3
 
 
 @dataclass(frozen=True)
 class UpdateResult:
     grad_norm: float  # before clipping; if it is not finite, the update was skipped
     tokens: int  # in all the ranks' rows
+    flops: int  # that those rows need
     sums: Counter[str]  # over all tokens: see `Microbatch.loss`
     expert_load: dict[int, NDArray[np.int64]]  # by layer, the number of tokens that each expert got
 
@@ -34,28 +39,62 @@ def shard_updates(
     parallel, span = settings.parallel, _attention_span(architecture)
     with_routes = settings.replay_routing == "sampler"
 
-    def pack_update(samples: Sequence[WeightedSample]) -> list[list[Row]]:
+    def pack_samples(samples: Sequence[WeightedSample]) -> list[list[Row]]:
         return pack(samples, settings.row_tokens, parallel.data, parallel.tensor, span, with_routes)
 
-    with ThreadPoolExecutor() as threads:
-        packed = threads.map(pack_update, updates)
-    sharded: list[list[Update]] = [[] for _ in range(parallel.data)]
-    for rows_by_rank in packed:
+    def shard(number: int, samples: Sequence[WeightedSample]) -> list[Update]:
+        compared, others = _set_apart(samples, _skippable_passes(number, settings), parallel.data)
+        rows_by_rank = pack_samples(compared)
+        compared_rows = len(rows_by_rank[0])
+        if others:
+            rows_by_rank = [first + rest for first, rest in zip(rows_by_rank, pack_samples(others), strict=True)]
         tokens = sum(len(row.tokens) for rows in rows_by_rank for row in rows)
-        for own, rows in zip(sharded, rows_by_rank, strict=True):
-            own.append(Update(rows, tokens, importance_weights))
-    return sharded
+        return [Update(rows, tokens, importance_weights, compared_rows) for rows in rows_by_rank]
+
+    with ThreadPoolExecutor() as threads:
+        by_update = list(threads.map(shard, range(len(updates)), updates))
+    return [list(own) for own in zip(*by_update, strict=True)]
 
 
-def merge_results(update: Update, replies: Sequence[RankUpdate]) -> UpdateResult:
-    """Adds up all the ranks' replies about one update."""
+def _skippable_passes(update: int, settings: ActorSettings) -> int:
+    """Returns how many of the forward passes before this update a likelihood term has no use for."""
+    if settings.replay_routing:  # Its experts come from the pass at the old weights, or from the rows that it shares.
+        return 0
+    return int(update > 0) + int(settings.loss.has_kl)
+
+
+def _set_apart(
+    samples: Sequence[WeightedSample], passes: int, ranks: int
+) -> tuple[Sequence[WeightedSample], Sequence[WeightedSample]]:
+    """Returns the samples that go through those passes, and the others, which get rows of their own.
+
+    Merely leaving samples out of a row's earlier pass would change its shapes, and so its rounding, which a tight clip
+    takes for a change of the policy. Rows of their own need the shared queries again, so short samples stay.
+    """
+    compared, others = [], []
+    for item in samples:
+        if item.has_policy_loss or item.sample.sampler_logprobs is not None:
+            compared.append(item)
+        else:
+            others.append(item)
+    if not (passes and compared):
+        return samples, []
+    queries = {item.sample.prompt_ids.tobytes(): len(item.sample.prompt_ids) for item in compared}.values()
+    repeated_tokens = sum(queries) + (ranks - 1) * max(queries)
+    saved_tokens = sum(len(item.sample.response_ids) for item in others)
+    return (compared, others) if passes * saved_tokens > TRAINING_PASSES * repeated_tokens else (samples, [])
+
+
+def merge_results(shares: Sequence[Update], replies: Sequence[RankUpdate], architecture: Architecture) -> UpdateResult:
+    """Adds up all the ranks' replies about one update, of which each data-parallel rank had a share."""
     sums: Counter[str] = Counter()
     expert_load: dict[int, NDArray[np.int64]] = {}
     for reply in replies:
         sums.update(reply.sums)
         for layer, counts in reply.expert_load.items():
             expert_load[layer] = expert_load.get(layer, 0) + np.array(counts)
-    return UpdateResult(replies[0].grad_norm, update.tokens, sums, expert_load)
+    flops = sum(needed_flops(share.rows, architecture) for share in shares)
+    return UpdateResult(replies[0].grad_norm, shares[0].tokens, flops, sums, expert_load)
 
 
 def _attention_span(architecture: Architecture) -> int:

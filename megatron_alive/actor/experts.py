@@ -1,80 +1,95 @@
-"""A layer's experts as one operation, for where Transformer Engine's grouped ones are absent.
+"""A layer's experts in two stacked weights, for where Transformer Engine's grouped ones are absent.
 
-Megatron's own modules keep the weights, so checkpoints do not change. Their forward pass would build a graph, a
-weight gradient and several copies for each expert.
+Megatron's own would build a graph, a weight gradient and several copies for each expert.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import silu
+from megatron.core.activation_policy.recompute.checkpointing import is_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from torch import Tensor, nn
 
-# Each expert's weights: gate and up together, and down.
-Weights = Sequence[tuple[Tensor, Tensor]]
-
-
-def run_experts(experts: Sequence[Any], tokens: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
-    """Replaces `SequentialMLP.forward`. The tokens are sorted by expert, and each has its router probability."""
-    weights = [(expert.linear_fc1.weight, expert.linear_fc2.weight) for expert in experts]
-    merged = [weight for pair in weights for weight in pair if not weight.is_leaf]  # by LoRA
-    return _Experts.apply(tokens, probabilities[:, None], weights, counts.tolist(), *merged), None
+from megatron_alive.actor.activation import weighted_swiglu, weighted_swiglu_backward
+from megatron_alive.actor.products import ExpertProducts, expert_products
 
 
-def _experts_with_tokens(weights: Weights, counts: list[int]) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields each expert's rows of the tokens, and its two weights. It skips experts that got no token."""
-    for (fc1, fc2), (start, end) in zip(weights, pairwise(accumulate(counts, initial=0)), strict=True):
-        if end > start:
-            yield slice(start, end), fc1, fc2
+class StackedExperts(nn.Module):
+    """Takes the place of Megatron's `SequentialMLP`, and has its weights' names in a checkpoint."""
+
+    def __init__(self, device: torch.device, experts: int, config: Any, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._expert_group, self._replica_group = pg_collection.ep, pg_collection.expt_dp
+        self.linear_fc1 = _stack(config, device, experts, 2 * config.moe_ffn_hidden_size, config.hidden_size)
+        self.linear_fc2 = _stack(config, device, experts, config.hidden_size, config.moe_ffn_hidden_size)
+
+    def forward(self, tokens: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
+        """The tokens are sorted by expert, and each has its router probability. `counts` is on the host."""
+        products = expert_products(counts.tolist(), self.linear_fc2)
+        is_recomputed = is_checkpointing() and torch.is_grad_enabled()
+        weights = self.linear_fc1, self.linear_fc2
+        return _Experts.apply(tokens, probabilities[:, None], *weights, products, is_recomputed), None
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
+        expert_axis = len(sharded_offsets)
+        own_experts = expert_axis, self._expert_group.rank(), self._expert_group.size()
+        return {
+            f"{prefix}{name}": ShardedTensor.from_rank_offsets(
+                f"{prefix}experts.{name}.weight",
+                stack,
+                *sharded_offsets,
+                own_experts,
+                replica_id=(0, 0, self._replica_group.rank()),
+                prepend_axis_num=expert_axis,
+            )
+            for name, stack in self.named_parameters()
+        }
 
 
-def _add_weight_gradient(weight: Any, gradient: Tensor, inputs: Tensor, of_merged: dict[Tensor, Tensor | None]) -> None:
-    """Adds a linear layer's weight gradient straight into Megatron's float32 buffer, if the weight has one."""
-    if not weight.requires_grad:
-        return
-    if weight in of_merged:
-        of_merged[weight] = gradient.T @ inputs
-    elif gradient.dtype == weight.main_grad.dtype:
-        weight.main_grad.addmm_(gradient.T, inputs)
-    else:
-        weight.main_grad.add_(gradient.T @ inputs)
+def _stack(config: Any, device: torch.device, *shape: int) -> nn.Parameter:
+    """Returns a weight with the marks that tell Megatron which ranks hold the same experts."""
+    weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+    set_tensor_model_parallel_attributes(weight, is_parallel=True, dim=0, stride=1)
+    vars(weight)["allreduce"] = config.expert_model_parallel_size == config.tensor_model_parallel_size == 1
+    return weight
+
+
+def _weight_gradient(products: ExpertProducts, weight: Any, grad_output: Tensor, inputs: Tensor) -> Tensor | None:
+    """Adds it straight into Megatron's float32 buffer. A weight that LoRA merged has none, so its own is returned."""
+    if not weight.is_leaf:
+        return products.weight_gradient(grad_output, inputs)
+    if weight.requires_grad:
+        products.add_weight_gradient(weight.main_grad, grad_output, inputs)
+    return None
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, probabilities: Tensor, weights: Weights, counts: list[int], *merged: Tensor
+        ctx: Any,
+        tokens: Tensor,
+        probabilities: Tensor,
+        fc1: Tensor,
+        fc2: Tensor,
+        products: ExpertProducts,
+        is_recomputed: bool,
     ) -> Tensor:
-        output = torch.empty_like(tokens)
-        gate_up = tokens.new_empty(len(tokens), len(weights[0][0]))
-        for rows, fc1, fc2 in _experts_with_tokens(weights, counts):
-            gate, up = torch.mm(tokens[rows], fc1.T, out=gate_up[rows]).chunk(2, dim=1)
-            torch.mm(silu(gate).mul_(up).mul_(probabilities[rows]), fc2.T, out=output[rows])
-        ctx.save_for_backward(tokens, probabilities, gate_up)
-        ctx.weights = weights
-        ctx.merged = merged
-        ctx.counts = counts
-        return output
+        gate_up = products.multiply(tokens, fc1.mT)
+        ctx.save_for_backward(tokens, probabilities, gate_up, fc1, fc2)
+        ctx.products = products
+        if is_recomputed:  # The rest of the layer only moves and adds the output, so no gradient depends on its values.
+            return torch.empty_like(tokens)
+        return products.multiply(weighted_swiglu(gate_up, probabilities), fc2.mT)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (grad_output,) = gradients
-        tokens, probabilities, gate_up = ctx.saved_tensors
-        grad_tokens, grad_probabilities = torch.empty_like(tokens), torch.empty_like(probabilities)
-        of_merged: dict[Tensor, Tensor | None] = dict.fromkeys(ctx.merged)
-        for rows, fc1, fc2 in _experts_with_tokens(ctx.weights, ctx.counts):
-            gate, up = gate_up[rows].chunk(2, dim=1)
-            activated, grad_hidden = silu(gate), grad_output[rows] @ fc2
-            hidden = activated * up
-            grad_probabilities[rows] = (grad_hidden.to(probabilities.dtype) * hidden).sum(dim=1, keepdim=True)
-            _add_weight_gradient(fc2, grad_output[rows], hidden.mul_(probabilities[rows]), of_merged)
-            grad_hidden.mul_(probabilities[rows])
-            grad_gate_up = torch.cat(
-                [torch.ops.aten.silu_backward(grad_hidden * up, gate), grad_hidden * activated], dim=1
-            )
-            _add_weight_gradient(fc1, grad_gate_up, tokens[rows], of_merged)
-            torch.mm(grad_gate_up, fc1, out=grad_tokens[rows])
-        del ctx.weights, ctx.merged  # The graph itself lives until the whole row is done.
-        return grad_tokens, grad_probabilities, None, None, *of_merged.values()
+        tokens, probabilities, gate_up, fc1, fc2 = ctx.saved_tensors
+        products: ExpertProducts = ctx.products
+        hidden, grad_gate_up, grad_probabilities = weighted_swiglu_backward(
+            gate_up, probabilities, products.multiply(grad_output, fc2)
+        )
+        grad_fc2 = _weight_gradient(products, fc2, grad_output, hidden)
+        grad_fc1 = _weight_gradient(products, fc1, grad_gate_up, tokens)
+        return products.multiply(grad_gate_up, fc1), grad_probabilities, grad_fc1, grad_fc2, None, None

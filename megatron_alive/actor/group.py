@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_alive.actor.data_parallel import UpdateResult, merge_results, shard_updates
-from megatron_alive.actor.messages import RankInfo
+from megatron_alive.actor.messages import RankInfo, Recomputation
 from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.models.architecture import Architecture
@@ -36,15 +36,25 @@ class RankGroup:
         """Raises if a rank has failed."""
         self._connections.check()
 
+    def set_recomputation(self, by_stage: list[Recomputation]) -> None:
+        self._connections.call("set_recomputation", by_stage)
+
     def update(
-        self, updates: Sequence[Sequence[WeightedSample]], learning_rate: float, importance_weights: bool
+        self,
+        updates: Sequence[Sequence[WeightedSample]],
+        learning_rate: float,
+        importance_weights: bool,
+        profiles: Path | None,
     ) -> list[UpdateResult]:
-        """Takes an optimizer step for each list of samples. All of them compare with the weights before the first."""
+        """Takes an optimizer step for each list of samples. All of them compare with the weights before the first.
+
+        With a folder for `profiles`, each rank writes torch's profile of all this there.
+        """
         sharded = shard_updates(updates, self._settings, self._architecture, importance_weights)
-        arguments = [(sharded[rank.data_rank], learning_rate) for rank in self.info]
-        by_rank = self._connections.call_each("step", arguments)
-        by_update = zip(*by_rank, strict=True)
-        return [merge_results(update, replies) for update, replies in zip(sharded[0], by_update, strict=True)]
+        arguments = [(sharded[rank.data_rank], learning_rate, profiles) for rank in self.info]
+        replies = zip(*self._connections.call_each("step", arguments), strict=True)
+        shares = zip(*sharded, strict=True)
+        return [merge_results(*update, self._architecture) for update in zip(shares, replies, strict=True)]
 
     def publish(self, destination: Destination, version: str) -> dict[str, str]:
         """Sends the weights to the servers. Returns the reason for each server that did not take them."""

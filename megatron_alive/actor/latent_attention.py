@@ -6,7 +6,8 @@ import torch
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
-from megatron_alive.actor.layers import RMSNorm, RowContext
+from megatron_alive.actor.layers import RowContext
+from megatron_alive.actor.norms import RMSNorm
 
 # Checkpoints name the two norms as Transformer Engine's fused layers would.
 NORM_KEYS = {

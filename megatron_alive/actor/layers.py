@@ -1,16 +1,15 @@
-"""The modules that we put into Megatron's transformer layer: attention over rows, norms, and the choice of experts."""
+"""The modules that we put into Megatron's transformer layer: attention over rows, and the choice of experts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, reduce_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from megatron_alive.actor.attention import Tree, tree_attention
+from megatron_alive.actor.products import float32_product
 from megatron_alive.actor.rotary import RowRotation
 
 
@@ -55,39 +54,6 @@ class TreeAttention(nn.Module):
         return tree_attention(query, key, value, row.tree)[..., :value_size].reshape(len(query), 1, -1)
 
 
-class RMSNorm(nn.RMSNorm):
-    """torch's norm, with its weight marked for sequence parallelism, which Megatron's own wrapper of it refuses."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-
-
-class QueryKeyNorm(RMSNorm):
-    """The norm without that mark, since Megatron already sums these gradients over the TP ranks, by their name."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(config, hidden_size, eps)
-        vars(self.weight)["sequence_parallel"] = False
-
-
-class AllHeadsNorm(QueryKeyNorm):
-    """A norm over all heads' queries, or keys, together. Each TP rank has some heads, and the whole weight."""
-
-    def __init__(self, heads: int, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(config, heads * hidden_size, eps)
-        self._ranks = config.tensor_model_parallel_size
-        self._first_head = parallel_state.get_tensor_model_parallel_rank() * heads // self._ranks
-
-    def forward(self, heads: Tensor) -> Tensor:
-        own_heads, head_size = heads.shape[-2:]
-        own_mean = heads.float().square().mean(dim=(-2, -1), keepdim=True)
-        # The first of these sums over the ranks in the forward pass, and the second in the backward pass.
-        total = copy_to_tensor_model_parallel_region(reduce_from_tensor_model_parallel_region(own_mean))
-        weight = self.weight.view(-1, head_size)[self._first_head :][:own_heads]
-        return weight * (heads * (total / self._ranks + self.eps).rsqrt()).to(heads.dtype)
-
-
 class ExpertChoice:
     """Takes the place of a router's RouterReplay. It records a row's experts, and replays any already recorded."""
 
@@ -111,3 +77,21 @@ class ExpertChoice:
             self._row_experts[self._layer_number] = experts
         chosen = self._row_experts[self._layer_number].long()
         return scores.gather(1, chosen), chosen
+
+
+def router_logits(router: nn.Module, hidden: Tensor) -> Tensor:
+    """Replaces a router's `gating`. Without Transformer Engine, that takes a slow product of float32 copies."""
+    return _RouterLogits.apply(hidden.flatten(0, 1), router.weight).unflatten(0, hidden.shape[:2])
+
+
+class _RouterLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return float32_product(hidden, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        grad_logits = gradients[0].to(hidden.dtype)
+        return grad_logits @ weight, grad_logits.T @ hidden if weight.requires_grad else None

@@ -1,103 +1,115 @@
-"""Log-probabilities of chosen tokens. Logits exist only a chunk at a time, and stay split over the TP ranks."""
+"""Log-probabilities of chosen tokens. Logits are made a chunk at a time, and stay split over the TP ranks."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_alive.actor.fusion import Fused, fused
+from megatron_alive.actor.products import add_product, float32_product
 from megatron_alive.base.progress import note_progress
 
+# The logits of a chunk. Each chunk rewrites the head's whole float32 gradient, which takes a GPU longer than the
+# product unless the chunk has thousands of tokens. Unfused, a chunk is copied to float32 twice, so it is kept small.
 CHUNK_LOGITS = 2**26
+FUSED_CHUNK_LOGITS = 2**29
 
 
-def token_logprobs(
-    hidden: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    temperatures: Tensor,
-    vocabulary: int,
-    group: dist.ProcessGroup,
-    float32_head: bool = False,
-) -> Tensor:
+@dataclass(frozen=True)
+class Head:
+    """How the output layer is computed."""
+
+    vocabulary: int
+    group: dist.ProcessGroup  # the ranks over which it is split
+    is_float32: bool  # its logits are not rounded
+    keeps_logits: bool  # for the backward pass, which otherwise computes all but the last chunk's again
+
+
+def token_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, head: Head) -> Tensor:
     """Returns the log-probability of each label.
 
-    `weight` is this rank's shard of the output layer. The gradient of `hidden` must still be summed over the ranks.
+    `weight` is this rank's shard of the output layer, whose gradient goes straight into Megatron's `main_grad`. The
+    gradient of `hidden` must still be summed over the ranks.
     """
-    first_id = group.rank() * len(weight)
+    first_id = head.group.rank() * len(weight)
     # Rows past the vocabulary only pad it to a multiple of TP, and must stay out of the softmax.
-    real_rows = max(0, min(len(weight), vocabulary - first_id))
-    return _TokenLogprobs.apply(
-        hidden, weight, labels - first_id, temperatures[:, None], real_rows, group, float32_head
-    )
+    real_rows = max(0, min(len(weight), head.vocabulary - first_id))
+    return _TokenLogprobs.apply(hidden, weight, labels - first_id, temperatures[:, None], real_rows, head)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    step = max(1, CHUNK_LOGITS // len(weight))
+    step = max(1, (FUSED_CHUNK_LOGITS if Fused.is_enabled else CHUNK_LOGITS) // len(weight))
     # From the end, so that the last chunk, whose result the backward pass reuses, is a full one.
     return [slice(max(0, end - step), end) for end in range(len(hidden), 0, -step)][::-1]
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperatures: Tensor, real_rows: int, float32_head: bool) -> Tensor:
-    if float32_head and hidden.dtype != torch.float32:
-        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    else:
-        logits = (hidden @ weight.T).float()
-    logits.div_(temperatures)
-    logits[:, real_rows:] = -torch.inf
+def _logits(hidden: Tensor, weight: Tensor, real_rows: int, head: Head) -> Tensor:
+    logits = float32_product(hidden, weight.T) if head.is_float32 else hidden @ weight.T
+    if real_rows < len(weight):
+        logits[:, real_rows:] = -torch.inf
     return logits
 
 
+@fused(kernels=2)
+def _log_sum_exp(logits: Tensor, temperatures: Tensor) -> Tensor:
+    largest = logits.amax(dim=1, keepdim=True) / temperatures
+    return (logits / temperatures).sub_(largest).exp_().sum(dim=1, keepdim=True).log() + largest
+
+
+@fused(kernels=1)
+def _to_scaled_softmax(logits: Tensor, temperatures: Tensor, lse: Tensor, scale: Tensor) -> None:
+    logits.copy_((logits / temperatures).sub_(lse).exp_().mul_(scale))
+
+
 class _TokenLogprobs(torch.autograd.Function):
+    """Whatever it has one of for each token is a column, [tokens, 1]."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        labels: Tensor,
-        temperatures: Tensor,
-        real_rows: int,
-        group: Any,
-        float32_head: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, real_rows: int, head: Head
     ) -> Tensor:
-        is_local = (labels >= 0) & (labels < real_rows)
-        columns = torch.where(is_local, labels, 0)[:, None]
-        # Row 0 gets the label's logit, or 0 if another rank has it. Row 1 gets the log-sum-exp of this rank's logits.
-        local = torch.empty(2, len(hidden), device=hidden.device)
+        is_local = ((labels >= 0) & (labels < real_rows))[:, None]
+        columns = torch.where(is_local, labels[:, None], 0)
+        column_logits, own_lse = temperatures.new_empty(2, len(hidden), 1)
+        ctx.logits = {}  # by the first token of their chunk
         for chunk in _chunks(hidden, weight):
-            ctx.last_logits = None  # Freed before the next chunk's are made.
-            ctx.last_logits = _logits(hidden[chunk], weight, temperatures[chunk], real_rows, float32_head)
-            local[0, chunk] = torch.where(is_local[chunk], ctx.last_logits.gather(1, columns[chunk])[:, 0], 0)
-            local[1, chunk] = ctx.last_logits.logsumexp(dim=1)
+            if not (head.keeps_logits and ctx.needs_input_grad[0]):
+                ctx.logits.clear()
+            logits = ctx.logits[chunk.start] = _logits(hidden[chunk], weight, real_rows, head)
+            column_logits[chunk] = logits.gather(1, columns[chunk])
+            own_lse[chunk] = _log_sum_exp(logits, temperatures[chunk])
+            del logits
             note_progress()
-        by_rank = [local]
-        if group.size() > 1 and len(hidden):
-            by_rank = [torch.empty_like(local) for _ in range(group.size())]
-            dist.all_gather(by_rank, local, group)
+        column_logits /= temperatures
+        own = torch.stack([torch.where(is_local, column_logits, 0), own_lse])
+        by_rank = [own]
+        if head.group.size() > 1 and len(hidden):
+            by_rank = [torch.empty_like(own) for _ in range(head.group.size())]
+            dist.all_gather(by_rank, own, head.group)
         label_logits, lse_by_rank = torch.stack(by_rank, dim=1)
         lse = lse_by_rank.logsumexp(dim=0)
-        ctx.save_for_backward(hidden, weight, columns, is_local, temperatures, lse)
-        ctx.real_rows, ctx.float32_head = real_rows, float32_head
-        return label_logits.sum(dim=0) - lse
+        ctx.save_for_backward(hidden, weight, columns, column_logits, is_local, temperatures, lse)
+        ctx.real_rows, ctx.head = real_rows, head
+        return (label_logits.sum(dim=0) - lse)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, is_local, temperatures, lse = ctx.saved_tensors
+        hidden, weight, columns, column_logits, is_local, temperatures, lse = ctx.saved_tensors
+        # The logits' gradient is the softmax less the label's one-hot vector, times `scale`.
         scale = -gradients[0][:, None] / temperatures
+        grad_columns = (((column_logits - lse).exp() - is_local.float()) * scale).to(hidden.dtype)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
         for chunk in reversed(_chunks(hidden, weight)):
             note_progress()
-            logits = ctx.last_logits  # The forward pass left those of its last chunk.
-            ctx.last_logits = None
+            logits = ctx.logits.pop(chunk.start, None)
             if logits is None:
-                logits = _logits(hidden[chunk], weight, temperatures[chunk], ctx.real_rows, ctx.float32_head)
-            # The logits' gradient is the softmax less the label's one-hot vector, times `scale`.
-            probabilities = logits.sub_(lse[chunk, None]).exp_()
-            probabilities.scatter_add_(1, columns[chunk], -is_local[chunk, None].float())
-            grad_logits = probabilities.mul_(scale[chunk]).to(hidden.dtype)
-            grad_hidden[chunk] = grad_logits @ weight
-            if grad_weight is not None:
-                grad_weight += grad_logits.T @ hidden[chunk]
-            del logits, probabilities, grad_logits
-        return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None, None, None, None
+                logits = _logits(hidden[chunk], weight, ctx.real_rows, ctx.head)
+            _to_scaled_softmax(logits, temperatures[chunk], lse[chunk], scale[chunk])
+            grad_logits = logits.to(hidden.dtype).scatter_(1, columns[chunk], grad_columns[chunk])
+            torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+            if weight.requires_grad:
+                add_product(weight.main_grad, grad_logits.T, hidden[chunk])
+            del logits, grad_logits
+        return grad_hidden, None, None, None, None, None

@@ -14,6 +14,16 @@ class RankInfo:
     data_rank: int
     kernels: str
     allocated_bytes: dict[str, int]
+    gpu_bytes: int  # what it holds, and what was free after loading; 0 on a CPU
+    peak_flops: float
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    """What a pipeline stage computes again in the backward pass, instead of keeping it."""
+
+    layers: int  # the first so many
+    logits: bool
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Update:
     rows: list[Row]  # this rank's only
     tokens: int  # in all ranks' rows
     importance_weights: bool
+    compared_rows: int  # So many come first. The others have no use for old or reference log-probabilities.
 
 
 @dataclass(frozen=True)

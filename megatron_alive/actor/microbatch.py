@@ -1,6 +1,5 @@
 """A row on the device: its forward pass and its loss."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,16 @@ from torch import Tensor
 from megatron_alive.actor.attention import Tree
 from megatron_alive.actor.gathering import select_rows
 from megatron_alive.actor.layers import RowContext, SamplerRoutes
-from megatron_alive.actor.logprobs import token_logprobs
+from megatron_alive.actor.logprobs import Head, token_logprobs
 from megatron_alive.actor.packing import Row
 from megatron_alive.actor.rotary import RotaryEmbedding
 from megatron_alive.actor.settings import LossSettings
+from megatron_alive.actor.transfer import to_device
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective import losses
+
+# Sums over a row's tokens, by name. They stay on the device, since reading one would make the host wait.
+Sums = dict[str, Tensor]
 
 
 class Microbatch:
@@ -33,7 +36,7 @@ class Microbatch:
         self.follows_sampler = False  # in its choice of experts, where the row has the sampler's routes
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int64) if values.dtype == np.int32 else values).to(self._device)
+        return to_device(values.astype(np.int64) if values.dtype == np.int32 else values, self._device)
 
     def _per_token(self, values: np.ndarray) -> Tensor:
         """Repeats each sequence's value for each of its response tokens."""
@@ -52,7 +55,7 @@ class Microbatch:
         )
 
     def forward(
-        self, model: Any, architecture: Architecture, rotary: RotaryEmbedding, settings: LossSettings
+        self, model: Any, architecture: Architecture, rotary: RotaryEmbedding, settings: LossSettings, head: Head
     ) -> Tensor:
         """Returns the response tokens' log-probabilities on the last pipeline stage, and hidden states on others."""
         row = self.row
@@ -63,8 +66,7 @@ class Microbatch:
         )
 
         def read_logprobs(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
-            group = parallel_state.get_tensor_model_parallel_group()
-            hidden = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=True, group=group)
+            hidden = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=True)
             # The policy is the tempered distribution that was sampled; a likelihood term uses the model's own.
             temperatures = np.where(row.has_policy_loss, settings.temperature, 1).astype(np.float32)
             return token_logprobs(
@@ -72,19 +74,17 @@ class Microbatch:
                 output_layer.weight if output_weight is None else output_weight,
                 self._tensor(row.labels),
                 self._per_token(temperatures * architecture.features.logits_divisor),
-                architecture.vocabulary,
-                group,
-                settings.float32_head,
+                head,
             )
 
         tokens = self._tensor(row.tokens)
         return model(tokens[None], positions[None], None, packed_seq_params=context, output_processor=read_logprobs)
 
-    def loss(self, logprobs: Tensor, settings: LossSettings, importance_weights: bool) -> tuple[Tensor, Counter[str]]:
+    def loss(self, logprobs: Tensor, settings: LossSettings, importance_weights: bool) -> tuple[Tensor, Sums]:
         """Returns this row's term of the update's loss, and sums for the metrics."""
         row = self.row
         if not len(row.labels):
-            return logprobs.sum(), Counter()
+            return logprobs.sum(), {}
         old = logprobs.detach() if self.old is None else self.old
         is_policy = self._per_token(row.has_policy_loss)
         advantages = self._per_token(row.advantages)
@@ -128,5 +128,4 @@ class Microbatch:
             "gap": (old - sampler).abs(),
             "compared": has_sampler,
         }
-        totals = torch.stack([values.float().sum() for values in sums.values()]).tolist()
-        return token_losses.sum(), Counter(dict(zip(sums, totals, strict=True)))
+        return token_losses.sum(), {name: values.sum(dtype=torch.float32) for name, values in sums.items()}

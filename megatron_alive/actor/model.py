@@ -1,54 +1,29 @@
 """Builds this rank's part of a Megatron-Core GPTModel."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megatron_alive.actor.experts import run_experts
+from megatron_alive.actor.activation import swiglu
+from megatron_alive.actor.experts import StackedExperts
 from megatron_alive.actor.gathering import sum_experts_in_order
+from megatron_alive.actor.kernels import Kernels
 from megatron_alive.actor.latent_attention import NORM_KEYS, RowLatentAttention
-from megatron_alive.actor.layers import AllHeadsNorm, ExpertChoice, QueryKeyNorm, RMSNorm, TreeAttention
+from megatron_alive.actor.layers import ExpertChoice, TreeAttention, router_logits
+from megatron_alive.actor.norms import AllHeadsNorm, QueryKeyNorm, RMSNorm
 from megatron_alive.actor.settings import ActorSettings
-from megatron_alive.base.errors import UserError
 from megatron_alive.config.layout import stage_layers, stage_ranges
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.features import Features, LatentAttention
-
-
-@dataclass(frozen=True)
-class Kernels:
-    transformer_engine: bool
-    apex: bool  # its fused accumulation of weight gradients
-
-    def __str__(self) -> str:
-        text = "Transformer Engine's layers and grouped experts" if self.transformer_engine else "torch's layers"
-        if self.apex:
-            text += ", Apex's fused gradient accumulation"
-        return text
-
-
-def choose_kernels(wanted: str, on_gpu: bool) -> Kernels:
-    """Returns the fastest kernels that `actor.kernels` allows. Raises if it demands ones that cannot be had."""
-    if wanted == "transformer_engine" and not (HAVE_TE and on_gpu):
-        reason = "it is not installed" if on_gpu else "there is no GPU"
-        raise UserError(
-            f"actor.kernels is transformer_engine, but {reason}. "
-            "Use the project's container image, or set actor.kernels=auto to accept torch's slower kernels."
-        )
-    if wanted == "torch" or not on_gpu:
-        return Kernels(transformer_engine=False, apex=False)
-    return Kernels(transformer_engine=HAVE_TE, apex=find_spec("fused_weight_gradient_mlp_cuda") is not None)
 
 
 def transformer_config(settings: ActorSettings, architecture: Architecture, kernels: Kernels) -> TransformerConfig:
@@ -62,7 +37,8 @@ def transformer_config(settings: ActorSettings, architecture: Architecture, kern
     if features.latent:
         options |= _latent_options(features.latent)
     if settings.recompute:
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+        layers = stage_layers(architecture.layers, parallel.pipeline)[parallel_state.get_pipeline_model_parallel_rank()]
+        options |= {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": layers}
     if architecture.layers % parallel.pipeline:  # Megatron must be told how to split the layers unevenly.
         stages = [["decoder"] * count for count in stage_layers(architecture.layers, parallel.pipeline)]
         stages[0].insert(0, "embedding")
@@ -98,7 +74,9 @@ def transformer_config(settings: ActorSettings, architecture: Architecture, kern
         expert_model_parallel_size=parallel.expert,
         expert_tensor_parallel_size=1,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # `allgather` refuses rows of differing lengths, even in a dense model
+        # The default, `allgather`, refuses rows of differing lengths, even in a dense model.
+        moe_token_dispatcher_type="flex" if kernels.deep_ep else "alltoall",
+        moe_flex_dispatcher_backend="deepep",
         # With this, and a token count of 0 from the loss, Megatron sums gradients and divides by nothing.
         calculate_per_token_loss=True,
         **options,
@@ -150,7 +128,7 @@ def build_model(
     megatron = transformer_config(settings, architecture, kernels)
     stages = stage_ranges(architecture.layers, settings.parallel.pipeline)
     stage = stages[parallel_state.get_pipeline_model_parallel_rank()]
-    layers = [_layer_spec(architecture, kernels, architecture.has_experts(number)) for number in stage]
+    layers = [_layer_spec(architecture, kernels, architecture.has_experts(number), device) for number in stage]
     tensor = settings.parallel.tensor
     gpt = GPTModel(
         megatron,
@@ -166,20 +144,29 @@ def build_model(
     for number, layer in zip(stage, gpt.decoder.layers, strict=True):
         if architecture.has_experts(number):
             _adapt_moe(layer, architecture, kernels, settings.freeze_router)
+    if not kernels.transformer_engine:
+        _fuse_activations(gpt)
     _apply_scales(gpt, architecture.features)
     return gpt
 
 
 def _adapt_moe(layer: Any, architecture: Architecture, kernels: Kernels, freeze_router: bool) -> None:
     ExpertChoice(layer)  # It attaches itself to the layer's router.
-    if not kernels.transformer_engine:
-        layer.mlp.experts.forward = partial(run_experts, layer.mlp.experts.local_experts)
     router = layer.mlp.router
+    if not kernels.transformer_engine:
+        router.gating = partial(router_logits, router)
     router.weight.requires_grad = not freeze_router
     if architecture.features.sigmoid_router:
         # The router uses a bias if it has one. Megatron's setting for it would also move the bias at every step.
         del router.expert_bias
         router.register_buffer("expert_bias", router.weight.new_zeros(architecture.experts, dtype=torch.float32))
+
+
+def _fuse_activations(gpt: GPTModel) -> None:
+    for module in gpt.modules():
+        if isinstance(module, MLP):  # a dense one, or a shared expert
+            module.activation_func = swiglu
+            module.config.use_te_activation_func = True  # It means that the function takes gate and up together.
 
 
 def _apply_scales(gpt: GPTModel, features: Features) -> None:
@@ -194,7 +181,7 @@ def _apply_scales(gpt: GPTModel, features: Features) -> None:
             layer.mlp.register_forward_hook(scale_output)
 
 
-def _layer_spec(architecture: Architecture, kernels: Kernels, has_experts: bool) -> ModuleSpec:
+def _layer_spec(architecture: Architecture, kernels: Kernels, has_experts: bool, device: torch.device) -> ModuleSpec:
     """Returns Megatron's spec of a transformer layer, with our attention, and our norms in torch's layers."""
     features = architecture.features
     options = {
@@ -211,7 +198,9 @@ def _layer_spec(architecture: Architecture, kernels: Kernels, has_experts: bool)
         modules.input_layernorm = modules.pre_mlp_layernorm = RMSNorm
         # Checkpoints name a norm as Transformer Engine's layers do, which fuse it only with a dense MLP.
         modules.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
-        if not has_experts:
+        if has_experts:
+            modules.mlp.keywords["submodules"].experts = partial(StackedExperts, device)
+        else:
             modules.sharded_state_dict_keys_map["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
 
     attention = modules.self_attention.submodules

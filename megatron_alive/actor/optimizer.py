@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
+from megatron.core.utils import local_multi_tensor_scale
 from torch import Tensor
 
 from megatron_alive.config import schema
@@ -26,6 +27,8 @@ class ParameterState:
 class Optimizer:
     def __init__(self, config: schema.OptimizerConfig, model: Any) -> None:
         self._weight_decay = config.weight_decay
+        if clip_grads.multi_tensor_scale_impl is local_multi_tensor_scale:
+            clip_grads.multi_tensor_scale_impl = _scale_in_place
         settings = megatron_settings(config, model.config.params_dtype)
         self._megatron = get_megatron_optimizer(settings, [model], use_gloo_process_groups=False)
         # Megatron chains one optimizer for the dense weights and one for the experts. Each has one Adam.
@@ -118,6 +121,12 @@ def megatron_settings(config: schema.OptimizerConfig, dtype: torch.dtype) -> Opt
         use_distributed_optimizer=True,
         **(offload if config.offload else {}),
     )
+
+
+def _scale_in_place(_chunk_size: int, _overflow: Tensor, sources_and_targets: list[list[Tensor]], scale: float) -> None:
+    """Clips gradients. Megatron's stand-in for Transformer Engine's kernel would copy each of them twice."""
+    gradients, _the_same = sources_and_targets
+    torch._foreach_mul_(gradients, scale)
 
 
 def _create_state(adam: torch.optim.Optimizer) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_alive.actor.fusion import fused
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.yarn import rotation_magnitude
 
@@ -71,19 +72,24 @@ def _yarn_ramp(rope: dict[str, Any], size: int) -> Tensor:
     return ((torch.arange(size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
+@fused(kernels=1)
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    halves = heads.unflatten(-1, (2, -1))
+    turned = halves * cos[..., None, :]
+    turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-1)
+    turned[..., 1, :].addcmul_(halves[..., 0, :], sin)
+    return turned.flatten(-2)
+
+
 class _Rotation(torch.autograd.Function):
     """A rotation's gradient is the opposite rotation, which needs one new tensor where autograd makes a dozen."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        halves = heads.unflatten(-1, (2, -1))
-        turned = halves * cos[..., None, :]
-        turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-1)
-        turned[..., 1, :].addcmul_(halves[..., 0, :], sin)
-        return turned.flatten(-2)
+        return _rotate(heads, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _Rotation.apply(gradients[0], cos, -sin), None, None
+        return _rotate(gradients[0], cos, -sin), None, None

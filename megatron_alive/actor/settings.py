@@ -29,10 +29,16 @@ class ActorSettings:
     lora: Lora | None
     seed: int
     row_tokens: int
-    recompute: bool
+    recompute: bool | Literal["auto"]
     kernels: str
+    compile: bool | Literal["auto"]
+    dispatcher: str
+    overlap_communication: bool
     replay_routing: bool | Literal["sampler"]
     freeze_router: bool
+
+    def compiles(self, on_gpu: bool) -> bool:
+        return on_gpu if self.compile == "auto" else self.compile
 
 
 def actor_settings(config: Config) -> ActorSettings:

@@ -7,9 +7,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +40,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """A rectangle of a weight on this rank: all of a parameter, or a gated one's gate or up half."""
+    """A rectangle of a weight on this rank: all of a parameter, a gated one's half, or one expert of a stack."""
 
     weight: Weight
     offset: Shape
@@ -60,8 +59,8 @@ class Shard:
         return Region((self.weight.key, self.weight.index), self.offset, tuple(self.data.shape))
 
 
-# Returns what is gathered for a shard.
-Values = Callable[[Shard], Tensor]
+# Returns the values that are gathered for a parameter.
+Values = Callable[[Tensor], Tensor]
 
 
 def find_shards(gpt: Any, architecture: Architecture) -> Iterator[Shard]:
@@ -76,19 +75,30 @@ def find_shards(gpt: Any, architecture: Architecture) -> Iterator[Shard]:
         # A gated weight comes as a factory, which builds its gate and up halves.
         parts = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
         for part in parts:
-            axes = part.prepend_axis_num  # the leading ones, which index the layer and the expert
             *model_parallel_replica, _data_parallel_replica = part.replica_id
-            yield Shard(
-                weight=named[part.key, part.global_offset[:axes]],
-                offset=part.global_offset[axes:],
-                data=part.data.detach(),
-                parameter=entry.data,
-                is_copy=any(model_parallel_replica),
-                is_main_replica=not any(part.replica_id),
-            )
+            for index, offset, data in _by_weight(part):
+                yield Shard(
+                    weight=named[part.key, index],
+                    offset=offset,
+                    data=data,
+                    parameter=entry.data,
+                    is_copy=any(model_parallel_replica),
+                    is_main_replica=not any(part.replica_id),
+                )
 
 
-def model_shards(gpt: Any, architecture: Architecture, values: Values = attrgetter("data")) -> "Shards":
+def _by_weight(part: Any) -> Iterator[tuple[tuple[int, ...], Shape, Tensor]]:
+    """Yields the index of the weight that the part lies in, its offset and its data. A stack yields each expert's."""
+    axes = part.prepend_axis_num  # the leading ones, which index the layer and the expert
+    index, offset = part.global_offset[:axes], part.global_offset[axes:]
+    if part.data.dim() < 3:
+        yield index, offset, part.data.detach()
+        return
+    for expert, data in enumerate(part.data.detach(), start=offset[0]):
+        yield (*index, expert), offset[1:], data
+
+
+def model_shards(gpt: Any, architecture: Architecture, values: Values = Tensor.detach) -> "Shards":
     held = list(find_shards(gpt, architecture))
     parameters = {shard.parameter for shard in held if not shard.weight.is_router_bias}
     assert parameters == {parameter for name, parameter in gpt.named_parameters() if not name.startswith("adapters.")}
@@ -103,7 +113,7 @@ class Shards:
         architecture: Architecture,
         blocks: list[list[Weight]],
         held: list[Shard],
-        values: Values = attrgetter("data"),
+        values: Values = Tensor.detach,
     ) -> None:
         """`blocks` has all ranks' weights, in the groups in which they are gathered."""
         self.architecture = architecture
@@ -149,6 +159,7 @@ class Shards:
         Weights with one key come stacked along a new first axis: a layer's experts together, any other alone.
         """
         note_progress()
+        values = cache(self._values)  # A parameter may have many shards.
         # A rank sends one message for each dtype.
         messages: dict[tuple[int, torch.dtype], list[Region]] = defaultdict(list)
         for weight in block:
@@ -157,11 +168,11 @@ class Shards:
         if dist.get_rank() != 0:
             for (rank, _), regions in messages.items():
                 if rank == dist.get_rank():
-                    dist.send(torch.cat([self._own(region).flatten() for region in regions]), dst=0)
+                    dist.send(torch.cat([self._own(region, values).flatten() for region in regions]), dst=0)
             return
         received: dict[Region, Tensor] = {}
         for (rank, dtype), regions in messages.items():
-            received.update(self._receive(rank, dtype, regions))
+            received.update(self._receive(rank, dtype, regions, values))
         for alike in by_key(block):
             stack = torch.empty(len(alike), *alike[0].shape, dtype=self._dtype_of(alike[0]), device=self.device)
             for weight, whole in zip(alike, stack, strict=True):
@@ -170,16 +181,19 @@ class Shards:
                     window.copy_(received.pop(region)[: window.shape[0]])
             yield alike, stack
 
-    def _own(self, region: Region) -> Tensor:
-        return self._values(self._by_region[region])
+    def _own(self, region: Region, values: Values) -> Tensor:
+        shard = self._by_region[region]
+        return values(shard.parameter).view(-1)[shard.start :][: shard.data.numel()].view_as(shard.data)
 
     def _dtype_of(self, weight: Weight) -> torch.dtype:
         return torch.float32 if weight.is_router_bias else self.dtype
 
-    def _receive(self, rank: int, dtype: torch.dtype, regions: list[Region]) -> list[tuple[Region, Tensor]]:
+    def _receive(
+        self, rank: int, dtype: torch.dtype, regions: list[Region], values: Values
+    ) -> list[tuple[Region, Tensor]]:
         """Returns a rank's shards on rank 0. Another rank's arrive in one message."""
         if rank == 0:
-            return [(region, self._own(region)) for region in regions]
+            return [(region, self._own(region, values)) for region in regions]
         sizes = [math.prod(region.shape) for region in regions]
         message = torch.empty(sum(sizes), dtype=dtype, device=self.device)
         dist.recv(message, src=rank)

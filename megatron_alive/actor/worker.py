@@ -14,12 +14,13 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
-from megatron_alive.actor.messages import RankInfo, RankUpdate, Update
-from megatron_alive.actor.model import choose_kernels
+from megatron_alive.actor.kernels import choose_kernels
+from megatron_alive.actor.messages import RankInfo, RankUpdate, Recomputation, Update
 from megatron_alive.actor.saving import load_checkpoint, save_checkpoint
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.actor.shared_buckets import SharedBuckets
 from megatron_alive.actor.trainer import Trainer
+from megatron_alive.actor.utilisation import peak_flops
 from megatron_alive.base.disk import explaining_a_full_disk
 from megatron_alive.base.errors import UserError
 from megatron_alive.checkpoint.formats import open_weights
@@ -78,7 +79,8 @@ class Worker:
         self._on_gpu = on_gpu = torch.cuda.is_available()
         if settings.optimizer.offload and not on_gpu:
             raise UserError("optimizer.offload needs a GPU: without one the optimizer is in host memory already.")
-        kernels = choose_kernels(settings.kernels, on_gpu)
+        kernels = choose_kernels(settings, on_gpu)
+        kernels.activate()
         if on_gpu:
             self._device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(self._device)
@@ -98,10 +100,26 @@ class Worker:
         self._shared_buckets: SharedBuckets | None = None
         self._publisher = Publisher(served_shapes(architecture), self._device, self._stop_requested)
         description = f"{kernels}, {self._trainer.optimizer.name}, on {'GPUs' if on_gpu else 'the CPU'}"
-        return RankInfo(parallel_state.get_data_parallel_rank(), description, self._trainer.allocated_bytes())
+        gpu_name, gpu_bytes = "", 0
+        if on_gpu:
+            gpu_name = torch.cuda.get_device_properties(self._device).name
+            gpu_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        peak = peak_flops(gpu_name, str(self._device), settings.dtype)
+        allocated = self._trainer.allocated_bytes()
+        return RankInfo(parallel_state.get_data_parallel_rank(), description, allocated, gpu_bytes, peak)
 
-    def step(self, updates: list[Update], learning_rate: float) -> list[RankUpdate]:
-        return self._trainer.step(updates, learning_rate)
+    def set_recomputation(self, by_stage: list[Recomputation]) -> None:
+        self._trainer.set_recomputation(by_stage[parallel_state.get_pipeline_model_parallel_rank()])
+
+    def step(self, updates: list[Update], learning_rate: float, profiles: Path | None) -> list[RankUpdate]:
+        if profiles is None:
+            return self._trainer.step(updates, learning_rate)
+        with torch.profiler.profile() as profile:
+            results = self._trainer.step(updates, learning_rate)
+        with explaining_a_full_disk("The profile was not written", profiles):
+            profiles.mkdir(parents=True, exist_ok=True)
+            profile.export_chrome_trace(str(profiles / f"rank_{dist.get_rank()}.json.gz"))
+        return results
 
     def publish(self, destination: Destination, version: str) -> dict[str, str]:
         shards, handles = self._trainer.shards, {}

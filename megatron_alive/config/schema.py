@@ -441,12 +441,16 @@ class ParallelConfig(Section):
         return self.tensor * self.pipeline * self.data
 
 
-def _switch_or_sampler(value: object, validate: Callable[[object], object]) -> object:
+def _switch_or(word: str) -> WrapValidator:
     """Gives one error, where pydantic would give one for each type that is allowed."""
-    try:
-        return validate(value)
-    except ValidationError:
-        raise PydanticCustomError("choice", "Input should be false, true or sampler") from None
+
+    def check(value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise PydanticCustomError("choice", f"Input should be false, true or {word}") from None
+
+    return WrapValidator(check)
 
 
 class ActorConfig(Section):
@@ -454,13 +458,27 @@ class ActorConfig(Section):
     """The most tokens that are packed into one micro-batch. A longer sequence gets a micro-batch to itself. It changes
     memory use but not the gradient, except for that of the load-balancing loss.
     """
-    recompute: bool = False
-    """Recomputes each layer's activations in the backward pass, to save memory."""
-    kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
-    """Which kernels the trainer's layers use. `auto` takes Transformer Engine if it is installed and there is a GPU,
-    and PyTorch otherwise. `transformer_engine` refuses to run where it is not available.
+    recompute: Annotated[bool | Literal["auto"], _switch_or("auto")] = False
+    """Recomputes each layer's activations in the backward pass, to save memory. `auto` keeps those of as many layers as
+    [fit the GPU's free memory](scaling.md#recomputation), and the logits too. On a CPU it means `true`.
     """
-    replay_routing: Annotated[bool | Literal["sampler"], WrapValidator(_switch_or_sampler)] = False
+    kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
+    """Which kernels the trainer's layers use. On a GPU, `auto` takes Transformer Engine and FlashAttention 3 if they
+    are installed, and PyTorch otherwise. `transformer_engine` also refuses to run where that is not available.
+    """
+    compile: Annotated[bool | Literal["auto"], _switch_or("auto")] = "auto"
+    """Fuses norms, rotation, activations and the softmax with `torch.compile`, which needs a C++ compiler and slows the
+    first step. `auto` does so on a GPU only.
+    """
+    dispatcher: Literal["alltoall", "flex"] = "alltoall"
+    """How tokens reach the experts of other ranks. `flex` uses DeepEP, and needs it, Transformer Engine, bfloat16, and
+    NVLink between the ranks of an expert-parallel group.
+    """
+    overlap_communication: bool = False
+    """Sums gradients over the ranks during the backward pass, and gathers new weights during the next forward pass.
+    It has no effect with LoRA.
+    """
+    replay_routing: Annotated[bool | Literal["sampler"], _switch_or("sampler")] = False
     """In an MoE, `true` makes the later updates of a step send each token to the experts that the trainer chose when it
     computed the old log-probabilities. With `sampler`, all updates use [those that vLLM chose](stability.md#routing).
     """
@@ -705,6 +723,8 @@ class RunConfig(Section):
     """A checkpoint of another run, or that run's folder for its newest one. This run then
     [goes on from its step](runs.md#branches), optimizer state and place in the corpus, with its own settings.
     """
+    profile_steps: tuple[Count, ...] = ()
+    """The steps whose updates [torch's profiler](speed.md#profiling-a-run) records, on every rank, into `profiles/`."""
     tensorboard: bool = True
     """Also writes the metrics to `tensorboard/`."""
     wandb: str = ""

@@ -1,8 +1,10 @@
 """Trains one model on a step's samples: weighs them, has the ranks update, and turns the results into metrics."""
 
 import math
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,7 +12,9 @@ import numpy as np
 from megatron_alive.actor.data_parallel import UpdateResult
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.base.errors import RunError
-from megatron_alive.config.schema import ObjectiveConfig, OptimizerConfig
+from megatron_alive.base.terminal import say
+from megatron_alive.config.schema import Config, ObjectiveConfig, OptimizerConfig
+from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective.samples import (
     Metrics,
     Sample,
@@ -19,14 +23,34 @@ from megatron_alive.objective.samples import (
     split_into_updates,
     term_coefficients,
 )
+from megatron_alive.plan.recomputation import choose_recomputation, describe_recomputation
+from megatron_alive.process.sharing import Sharing
 
 # These terms have metrics in every step, and the others only in a step that has samples of them.
 ALWAYS_REPORTED = ("constructor", "solver", "fcp")
 
 
+def fit_recomputation(ranks: RankGroup, config: Config, architecture: Architecture, sharing: Sharing) -> None:
+    """For `actor.recompute=auto`, has the ranks keep what fits the GPU that has the least memory free."""
+    gpu_bytes = min(rank.gpu_bytes for rank in ranks.info)
+    if config.actor.recompute == "auto" and gpu_bytes:
+        stages = range(config.parallel.pipeline)
+        by_stage = [choose_recomputation(config, architecture, stage, sharing, gpu_bytes) for stage in stages]
+        ranks.set_recomputation(by_stage)
+        say(f"Recomputing {describe_recomputation(by_stage, architecture)}, to fit {gpu_bytes / 1e9:.0f} GB.")
+
+
 class Actor:
-    def __init__(self, ranks: RankGroup, objective: ObjectiveConfig, optimizer: OptimizerConfig, steps: int) -> None:
-        """`steps` is the length of the learning rate's schedule."""
+    def __init__(
+        self,
+        ranks: RankGroup,
+        objective: ObjectiveConfig,
+        optimizer: OptimizerConfig,
+        steps: int,
+        profiles: Mapping[int, Path] | None = None,
+    ) -> None:
+        """`steps` is the length of the learning rate's schedule. `profiles` has a folder for each step to profile."""
+        self._profiles = profiles or {}
         self.ranks = ranks
         self._objective = objective
         self._optimizer = optimizer
@@ -39,7 +63,10 @@ class Actor:
         learning_rate = self._optimizer.rate(step, self._steps)
         # The samples say how far they lag, so that a replay corrects for it exactly where the live run did.
         staleness = max((step - 1 - sample.version for sample in samples if sample.version is not None), default=0)
-        results = self.ranks.update(updates, learning_rate, self._objective.importance_weights or staleness > 0)
+        importance_weights = self._objective.importance_weights or staleness > 0
+        start = time.perf_counter()
+        results = self.ranks.update(updates, learning_rate, importance_weights, self._profiles.get(step))
+        speed = self._speed_metrics(results, time.perf_counter() - start)
         self._count_skipped(results, step)
 
         trained = [item for update in updates for item in update]
@@ -57,9 +84,18 @@ class Actor:
             "lr": learning_rate,
             "staleness": staleness,
             **_lag_metrics(samples, step),
+            **speed,
             "peak_gb": self.ranks.peak_bytes() / 1e9,
             "tokens/trained": sum(result.tokens for result in results),
             "tokens/unshared": sum(len(item.sample.prompt_ids) + len(item.sample.response_ids) for item in trained),
+        }
+
+    def _speed_metrics(self, results: Sequence[UpdateResult], seconds: float) -> Metrics:
+        ranks = self.ranks.info
+        flops = sum(result.flops for result in results)
+        return {
+            "speed/tokens_per_gpu": sum(result.tokens for result in results) / seconds / len(ranks),
+            "speed/mfu": flops / seconds / sum(rank.peak_flops for rank in ranks),
         }
 
     def _count_skipped(self, results: Sequence[UpdateResult], step: int) -> None:

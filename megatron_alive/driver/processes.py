@@ -13,7 +13,7 @@ from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.errors import RankError
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
-from megatron_alive.driver.actor import Actor
+from megatron_alive.driver.actor import Actor, fit_recomputation
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.policy import Policy
@@ -52,6 +52,7 @@ class Agents:
     def __init__(self, stack: ExitStack, placement: Placement, folder: RunFolder, stop: Stop) -> None:
         self._stack = stack
         self._placement = placement
+        self.folder = folder
         self._logs = folder.logs
         self._stop = stop
         self._started: list[Agent] = []
@@ -98,7 +99,9 @@ def _start_policy(inputs: ModelInputs, placement: Placement, agents: Agents, sta
             servers.make_ready()
             servers.hold()
         ranks = stack.enter_context(running_ranks(inputs, placement, agents, stop))
-        actor = Actor(ranks, config.objective, config.optimizer, config.run.steps)
+        fit_recomputation(ranks, config, inputs.architecture, placement.sharing)
+        profiles = {step: agents.folder.profile_folder(step) for step in config.run.profile_steps}
+        actor = Actor(ranks, config.objective, config.optimizer, config.run.steps, profiles)
         if placement.sharing.colocated:
             ranks.offload(keep_weights=False)
     if servers is None:
@@ -127,7 +130,8 @@ def running_ranks(inputs: ModelInputs, placement: Placement, agents: Agents, sto
     nodes = placement.models[model.name].trainers
     with closing(RankConnections(placement.host, model.ranks, model.config.actor.timeout_seconds, stop)) as connections:
         rendezvous = agents.meeting / "torchrun"
-        spec = torchrun_spec(model.ranks, len(nodes), placement.sharing.on_gpu, rendezvous, connections.address)
+        settings = actor_settings(model.config)
+        spec = torchrun_spec(settings, len(nodes), placement.sharing, rendezvous, connections.address)
         torchruns = agents.start("trainer", spec, nodes)
 
         def check_torchruns() -> None:
@@ -135,5 +139,4 @@ def running_ranks(inputs: ModelInputs, placement: Placement, agents: Agents, sto
                 agent.check(RankError)
 
         connections.accept_all(check_start=agents.check, check_alive=check_torchruns)
-        settings = actor_settings(model.config)
         yield RankGroup(connections, settings, inputs.architecture, inputs.folder, agents.meeting / "ranks")

@@ -18,7 +18,8 @@ def sequence_ratios(logprobs: Tensor, old: Tensor, lengths: Tensor) -> Tensor:
     The gradient goes through each token's own log-probability. Averaged over a sequence that is GSPO's gradient, and
     it lets an importance weight scale one token's share.
     """
-    means = torch.segment_reduce((logprobs - old).detach(), "mean", lengths=lengths)
+    # Checking the lengths would make the host wait for the GPU.
+    means = torch.segment_reduce((logprobs - old).detach(), "mean", lengths=lengths, unsafe=True)
     return (means.repeat_interleave(lengths, output_size=len(logprobs)) + (logprobs - logprobs.detach())).exp()
 
 

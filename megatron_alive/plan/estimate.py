@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megatron_alive.actor.messages import Recomputation
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.config.gpus import find_card
 from megatron_alive.config.layout import model_problems
@@ -14,6 +15,7 @@ from megatron_alive.plan.disk import DiskNeeds, disk_needs
 from megatron_alive.plan.gpus import DEFAULT_GPU, speeds
 from megatron_alive.plan.hours import StepSeconds, hours_basis, hours_range, measured_hours
 from megatron_alive.plan.memory import RankMemory, largest_rank, parameter_counts, rank_memory, server_memory
+from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.shipped_models import planned_architecture
 from megatron_alive.plan.step_time import modelled_step
 from megatron_alive.plan.trace import Trace, trace_fullest
@@ -33,6 +35,7 @@ class Plan:
     server_gpus: int
     longest_sequence: int
     stages: list[RankMemory]
+    recomputed: list[Recomputation]  # by stage
     phases: turns.Phases | None  # with `rollout.colocate`
     rank_host_bytes: int
     node_host_bytes: int
@@ -59,7 +62,8 @@ def make_plan(config: Config, known_problems: Sequence[str] = (), traced: bool =
     workload = step_workload(config)
     longest_sequence = workload.longest_sequence
 
-    stages = [rank_memory(config, architecture, stage, longest_sequence) for stage in range(config.parallel.pipeline)]
+    recomputed = [planned_recomputation(config, architecture, stage) for stage in range(config.parallel.pipeline)]
+    stages = [rank_memory(config, architecture, stage, longest_sequence, own) for stage, own in enumerate(recomputed)]
     largest = largest_rank(stages)
     trace = _trace(config, stages, longest_sequence) if traced else None
     server = server_memory(config, architecture)
@@ -109,6 +113,7 @@ def make_plan(config: Config, known_problems: Sequence[str] = (), traced: bool =
         server_gpus=server_gpus,
         longest_sequence=longest_sequence,
         stages=stages,
+        recomputed=recomputed,
         phases=phases,
         rank_host_bytes=rank_host_bytes,
         node_host_bytes=host_bytes,

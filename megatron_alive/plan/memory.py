@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import cache
 
+from megatron_alive.actor.messages import Recomputation
 from megatron_alive.config.layout import stage_layers, stage_ranges
 from megatron_alive.config.schema import Config, ParallelConfig
 from megatron_alive.models.adapters import Lora, adapter_weights
@@ -33,6 +34,7 @@ SERVER_WORKSPACE = 2 * 10**9
 EXPERT_IMBALANCE = 2
 # As in actor/logprobs.py and checkpoint/hf_writer.py, which a plan does not import, since they load torch.
 CHUNK_LOGITS = 2**26
+FUSED_CHUNK_LOGITS = 2**29
 EXPORT_SHARD_BYTES = 2**30
 # Python with torch and Megatron, and what they keep for each tensor.
 PROCESS_BYTES = 10**9
@@ -109,8 +111,21 @@ def stage_elements(config: Config, architecture: Architecture, stage: int) -> El
     return _count_elements(architecture, config.parallel, stage, config.actor.freeze_router, config.lora.adapters)
 
 
-def rank_memory(config: Config, architecture: Architecture, stage: int, longest_sequence: int) -> RankMemory:
+def fixed_recomputation(config: Config, architecture: Architecture, stage: int) -> Recomputation:
+    """Returns what `actor.recompute` means if it is true or false. For `auto` it returns the leanest choice."""
+    layers = stage_layers(architecture.layers, config.parallel.pipeline)[stage]
+    return Recomputation(layers if config.actor.recompute else 0, logits=True)
+
+
+def rank_memory(
+    config: Config,
+    architecture: Architecture,
+    stage: int,
+    longest_sequence: int,
+    recomputation: Recomputation | None = None,
+) -> RankMemory:
     """Returns the memory of the fullest rank of a pipeline stage."""
+    recomputation = recomputation or fixed_recomputation(config, architecture, stage)
     parallel = config.parallel
     dtype_bytes = DTYPE_BYTES[config.model.dtype]
     elements = stage_elements(config, architecture, stage)
@@ -139,8 +154,8 @@ def rank_memory(config: Config, architecture: Architecture, stage: int, longest_
 
     tokens = max(config.actor.row_tokens, longest_sequence)
     imbalance = EXPERT_IMBALANCE if parallel.expert > 1 else 1
-    even = _activations(config, architecture, stage, tokens, expert_load=1)
-    uneven = _activations(config, architecture, stage, tokens, expert_load=imbalance)
+    even = _activations(config, architecture, stage, tokens, recomputation, expert_load=1)
+    uneven = _activations(config, architecture, stage, tokens, recomputation, expert_load=imbalance)
     # Before the optimizer exists, the weights that train are held twice while DDP moves them into its buffer.
     transient = max(even, elements.buffered * dtype_bytes - optimizer)
     return RankMemory(
@@ -247,29 +262,31 @@ def _round_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple
 
 
-def _activations(config: Config, architecture: Architecture, stage: int, tokens: int, expert_load: int) -> int:
+def _activations(
+    config: Config, architecture: Architecture, stage: int, tokens: int, recomputation: Recomputation, expert_load: int
+) -> int:
     """Returns the bytes that the backward pass keeps, and on top the larger of the head's work and one layer's."""
     parallel = config.parallel
     dtype_bytes = DTYPE_BYTES[config.model.dtype]
-    saved, transient = layer_elements(architecture, expert_load)
-    if config.actor.recompute:  # Only a layer's input is saved. The rest exists while that one layer is recomputed.
-        transient += saved
-        saved = architecture.hidden_size
-
     layers = stage_layers(architecture.layers, parallel.pipeline)[stage]
     column_bytes = tokens * dtype_bytes // parallel.tensor  # for one element of every token of the row
-    saved_bytes, peak_work = saved * column_bytes, transient * column_bytes
+    saved, transient = (elements * column_bytes for elements in layer_elements(architecture, expert_load))
     # LoRA's merged weights are saved like activations, and have a gradient while their layer is worked on.
     merged_bytes = stage_elements(config, architecture, stage).merged * dtype_bytes // layers
-    peak_work += merged_bytes
-    if config.actor.recompute:
-        peak_work += merged_bytes
-    else:
-        saved_bytes += merged_bytes
+    saved += merged_bytes
+    transient += merged_bytes
+    if architecture.experts and not merged_bytes:  # The experts' gradient exists before it is added to the buffer.
+        own_experts = architecture.experts // parallel.expert
+        transient = max(transient, own_experts * 2 * architecture.mlp_size * architecture.hidden_size * dtype_bytes)
+
+    # Of a recomputed layer only the input is kept. Those layers come first, so the others' memory is free by then.
+    inputs = recomputation.layers * architecture.hidden_size * column_bytes
+    kept = (layers - recomputation.layers) * saved
+    last_row = max(kept, saved) + transient
     if stage == parallel.pipeline - 1:
-        peak_work = max(peak_work, _head_bytes(config, architecture, tokens))
-    rows_in_flight = parallel.pipeline - stage
-    return layers * rows_in_flight * saved_bytes + peak_work
+        last_row = max(last_row, kept + _head_bytes(config, architecture, tokens, recomputation))
+    other_rows = parallel.pipeline - stage - 1
+    return other_rows * (inputs + kept) + inputs + last_row
 
 
 def layer_elements(architecture: Architecture, expert_load: int) -> tuple[int, int]:
@@ -278,23 +295,30 @@ def layer_elements(architecture: Architecture, expert_load: int) -> tuple[int, i
     queries = architecture.heads * architecture.head_size
     keys = architecture.kv_heads * architecture.head_size
     # A layer saves the input and output of both its norms; the projected query, key and value; the query and key
-    # again after their norms, if any, and after rotation; and attention's output.
+    # again before their norms, if any, and after rotation; and attention's output.
     saved = 4 * hidden + 3 * queries + 3 * keys
     if architecture.features.qk_norm:
         saved += queries + keys
     if not architecture.experts:
-        return saved + 5 * mlp, 2 * mlp
-    saved += 5 * architecture.features.shared_size
-    # Each copy of a token is saved with its gate and up, and exists four more times in the exchange.
+        return saved + 3 * mlp, 2 * mlp
+    saved += 3 * architecture.features.shared_size
+    # Each copy of a token is saved with its gate and up, and exists three more times in the exchange.
     copies = architecture.active_experts * expert_load
-    return saved + copies * (hidden + 2 * mlp), copies * 4 * hidden
+    return saved + copies * (hidden + 2 * mlp), copies * 3 * hidden
 
 
-def _head_bytes(config: Config, architecture: Architecture, tokens: int) -> int:
+def _head_bytes(config: Config, architecture: Architecture, tokens: int, recomputation: Recomputation) -> int:
     dtype_bytes = DTYPE_BYTES[config.model.dtype]
-    vocabulary = architecture.vocabulary // config.parallel.tensor
-    # The output layer's gradient exists in float32, and one chunk's term of it in the model's dtype.
-    weight_gradient = 0 if config.lora.rank else (FLOAT32_BYTES + dtype_bytes) * vocabulary * architecture.hidden_size
-    chunk_logits = 2 * FLOAT32_BYTES * min(CHUNK_LOGITS, tokens * vocabulary)
+    logit_bytes = FLOAT32_BYTES if config.model.float32_head else dtype_bytes
+    logits = tokens * architecture.vocabulary // config.parallel.tensor
+    is_fused = config.actor.compile is not False
+    chunk = min(logits, FUSED_CHUNK_LOGITS if is_fused else CHUNK_LOGITS)
+    held = logit_bytes * (chunk if recomputation.logits else logits)
+    if not is_fused:
+        held += FLOAT32_BYTES * chunk
+    elif logit_bytes != dtype_bytes:  # Their gradient is rounded for its products.
+        held += dtype_bytes * chunk
     hidden_copies = 3 * tokens * architecture.hidden_size * dtype_bytes
-    return weight_gradient + chunk_logits + hidden_copies
+    # The embedding's gradient exists whole before it is added to the buffer.
+    embedding_gradient = 0 if config.lora.rank else architecture.vocabulary * architecture.hidden_size * dtype_bytes
+    return max(held + hidden_copies, embedding_gradient // config.parallel.tensor)

@@ -38,9 +38,14 @@ def phases(
         generation += rank.weights
     served = server_memory(config, architecture).weights + SERVER_WORKSPACE
     publish = trainers * (rank.weights + OFFLOADED_RANK_BYTES) + rank.publishing + servers * served
+    return Phases(round(generation), publish, round(update_bytes + beside_an_update(config)), weights_stay)
+
+
+def beside_an_update(config: Config) -> float:
+    """Returns the bytes that stay on a GPU while one trainer has its turn."""
+    servers, trainers = _counts(config)
     bucket = config.rollout.bucket_mb * 2**20
-    update = update_bytes + bucket + servers * SLEEPING_SERVER_BYTES + (trainers - 1) * OFFLOADED_RANK_BYTES
-    return Phases(round(generation), publish, round(update), weights_stay)
+    return bucket + servers * SLEEPING_SERVER_BYTES + (trainers - 1) * OFFLOADED_RANK_BYTES
 
 
 def largest_server_share(config: Config, gpu_bytes: int) -> float:

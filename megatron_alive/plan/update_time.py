@@ -9,16 +9,16 @@ from megatron_alive.models.table import weights_per_token
 from megatron_alive.plan.disk import DTYPE_BYTES
 from megatron_alive.plan.gpus import Speeds
 from megatron_alive.plan.memory import FLOAT32_BYTES, fullest_stages, layer_elements, stage_elements
+from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.workload import Workload
 
-# In units of a forward pass. Attention's backward pass recomputes its scores, and the head's its logits.
+# In units of a forward pass. Attention's backward pass recomputes its scores.
 BACKWARD_PASSES = 2
 ATTENTION_BACKWARD_PASSES = 2.5
-HEAD_PASSES = 4
 # These four are fitted to traces: how often a pass moves each activation, the bytes that a row moves for each logit
 # and for each weight's gradient, and the kernels of one pass through a layer.
 ACTIVATION_MOVES = 2
-LOGIT_BYTES = 36
+LOGIT_BYTES = 8
 GRADIENT_BYTES = 12
 LAYER_LAUNCHES = 40
 # The bytes that an update moves for each parameter, and how many parameters Adam steps a second on a rank's CPU cores.
@@ -54,13 +54,16 @@ def row_seconds(
     """Returns the time of one row's forward and backward passes on a pipeline stage, with their collectives."""
     parallel = config.parallel
     layers = stage_layers(architecture.layers, parallel.pipeline)[stage]
-    layer = _layer_seconds(config, architecture, workload, speeds, tokens)
-    seconds = layers * (layer + _exchange_seconds(config, architecture, speeds, tokens))
+    recomputation = planned_recomputation(config, architecture, stage)
+    forward_passes = 1 + recomputation.layers / layers
+    layer = _layer_seconds(config, architecture, workload, speeds, tokens, forward_passes)
+    seconds = layers * (layer + _exchange_seconds(config, architecture, speeds, tokens, forward_passes))
     elements = stage_elements(config, architecture, stage)
     seconds += (elements.buffered + elements.merged) * GRADIENT_BYTES / speeds.memory
     if stage == parallel.pipeline - 1:
         logits = (tokens - workload.query_tokens) * architecture.vocabulary / parallel.tensor
-        flops = HEAD_PASSES * 2 * logits * architecture.hidden_size
+        passes = 1 + recomputation.logits + BACKWARD_PASSES
+        flops = passes * 2 * logits * architecture.hidden_size
         seconds += flops / speeds.products_in(config.model.dtype) + logits * LOGIT_BYTES / speeds.memory
     return seconds
 
@@ -72,9 +75,9 @@ def _passes(config: Config) -> int:
 
 
 def _layer_seconds(
-    config: Config, architecture: Architecture, workload: Workload, speeds: Speeds, tokens: float
+    config: Config, architecture: Architecture, workload: Workload, speeds: Speeds, tokens: float, forward_passes: float
 ) -> float:
-    passes = _passes(config)
+    passes = forward_passes + BACKWARD_PASSES
     own_tokens = tokens / config.parallel.tensor
     query_width = architecture.heads * architecture.head_size
     products = passes * 2 * weights_per_token(architecture) * own_tokens / speeds.products_in(config.model.dtype)
@@ -88,11 +91,13 @@ def _layer_seconds(
     return products + attention + elementwise + passes * LAYER_LAUNCHES * speeds.launch_seconds
 
 
-def _exchange_seconds(config: Config, architecture: Architecture, speeds: Speeds, tokens: float) -> float:
+def _exchange_seconds(
+    config: Config, architecture: Architecture, speeds: Speeds, tokens: float, forward_passes: float
+) -> float:
     """Returns the time of one layer's tensor-parallel and expert-parallel collectives."""
     tensor, expert = config.parallel.tensor, config.parallel.expert
     row_bytes = tokens * architecture.hidden_size * DTYPE_BYTES[config.model.dtype]
-    crossings = 3 if config.actor.recompute else 2
+    crossings = forward_passes + 1
     # Attention and a dense or shared MLP gather and scatter the row at each crossing, and once more for gradients.
     sharded_blocks = 1 if architecture.experts and not architecture.features.shared_size else 2
     tensor_bytes = sharded_blocks * (2 * crossings + 1) * row_bytes * (tensor - 1) / tensor

@@ -27,6 +27,7 @@ ADAPTER = "adapter"
 WARMUP = "warmup"
 REPLIES = "replies"
 LOGS = "logs"
+PROFILES = "profiles"
 REPORT = "report.html"
 CORPUS_CACHE = "corpus"
 MEETING = ".meeting"
@@ -80,6 +81,9 @@ class RunFolder:
 
     def episodes_file(self, step: int) -> Path:
         return self.episodes / f"{step_name(step)}.jsonl"
+
+    def profile_folder(self, step: int) -> Path:
+        return self.path / PROFILES / step_name(step)
 
     def samples_file(self, step: int) -> Path:
         return self.samples / f"{step_name(step)}.jsonl"

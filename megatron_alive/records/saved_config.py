@@ -22,6 +22,7 @@ FREE_SETTINGS = (
     "model.path", "constructor.path", "constructor.servers", "teacher.stage", "parallel.", "rollout.", "checkpoint.",
     "plan.", "actor.row_tokens", "actor.recompute", "actor.kernels", "actor.timeout_seconds", "optimizer.offload",
     "optimizer.max_skipped_updates", "run.dir", "run.steps", "run.episodes_kept", "run.record_samples",
+    "actor.compile", "actor.dispatcher", "actor.overlap_communication", "run.profile_steps",
     "run.accept_changes", "run.tokens", "run.tensorboard", "run.wandb",
     "eval.every", "eval.benchmarks", "eval.base",
     *(f"data.{key}" for key in ("path", "sources", "cache", *SourceConfig.READING)),

@@ -36,7 +36,7 @@ def test_the_outputs_of_eight_experts_are_summed_in_float32_and_alike_in_any_row
     def through_experts(tokens, routing_map):
         """Expert e multiplies by its own factor."""
         copies, _, index, *_ = token_dispatcher.permute(
-            tokens, routing_map, num_out_tokens=8 * len(tokens), fused=False
+            tokens, routing_map, probs=routing_map.float(), num_out_tokens=8 * len(tokens), fused=False
         )
         scaled = copies * factors.repeat_interleave(routing_map.sum(0))[:, None]
         return token_dispatcher.unpermute(scaled, index, restore_shape=tokens.shape, fused=False)

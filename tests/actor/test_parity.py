@@ -67,13 +67,14 @@ def test_two_steps_of_two_updates_give_the_plain_versions_weights(assert_parity,
         assert step["tokens/trained"] < 0.6 * step["tokens/unshared"]
 
 
+OVERLAP = "actor.overlap_communication=true"
 LAYOUTS = {
     "tp2": layout(tensor=2),
     "ep2": layout(expert=2, data=2),
     "pp2": layout(pipeline=2),
-    "dp3": layout(data=3),
+    "dp3": [*layout(data=3), OVERLAP],
     "tp2-ep2-pp2-recomputed": [*layout(tensor=2, expert=2, pipeline=2), "actor.recompute=true"],
-    "tp2-pp2-dp2-ep4": layout(tensor=2, pipeline=2, data=2, expert=4),
+    "tp2-pp2-dp2-ep4": [*layout(tensor=2, pipeline=2, data=2, expert=4), OVERLAP],
 }
 
 

@@ -17,9 +17,10 @@ from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
-from megatron_alive.driver.actor import Actor
+from megatron_alive.driver.actor import Actor, fit_recomputation
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.process.machine import visible_gpus
+from megatron_alive.process.sharing import decide_sharing
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.samples import read_samples
 
@@ -93,6 +94,7 @@ def ranks(config, simulated_gpu=False):
             group = RankGroup(
                 connections, actor_settings(config), read_architecture(folder), folder, Path(scratch, "ranks")
             )
+            fit_recomputation(group, config, read_architecture(folder), decide_sharing(config, on_gpu=True))
             actor = Actor(group, config.objective, config.optimizer, config.run.steps)
             actor.pids = [process.pid for process in processes]
             yield actor

@@ -22,6 +22,7 @@ import httpx
 
 from megatron_alive import Config, load_config
 from megatron_alive.actor.data_parallel import UpdateResult
+from megatron_alive.actor.messages import RankInfo
 from megatron_alive.base.stop import Stop
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.loop import Loop
@@ -65,10 +66,11 @@ class TimedRanks:
     def __init__(self, seconds: StepSeconds, speed_up: float) -> None:
         self._seconds = seconds
         self._speed_up = speed_up
+        self.info = [RankInfo(data_rank=0, kernels="", allocated_bytes={}, gpu_bytes=0, peak_flops=1.0)]
 
     def update(self, updates: Sequence[object], *_: object) -> list[UpdateResult]:
         time.sleep(self._seconds.update / self._speed_up)
-        return [UpdateResult(1.0, 0, Counter(), {}) for _ in updates]
+        return [UpdateResult(1.0, 0, 0, Counter(), {}) for _ in updates]
 
     def publish(self, destination: Destination, version: str) -> dict[str, str]:
         query: dict[str, Any] = {"version": version, "seconds": self._seconds.publish / self._speed_up}

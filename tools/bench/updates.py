@@ -18,9 +18,9 @@ from tools.bench.peer_transformers import Peer
 from tools.bench.work import SMOL, random_model, small_model, task_samples, update_flops
 
 # In a micro-batch. On a CPU ours holds a whole task, and small batches keep the peer in the cache.
-ROW_TOKENS, PEER_TOKENS = (8192, 8192) if ON_GPU else (65536, 2048)
+ROW_TOKENS, PEER_TOKENS = (16384, 16384) if ON_GPU else (65536, 2048)
 # A rate of 0 costs the same, and keeps both sides at the same weights, so that their gradients can be compared.
-SETTINGS = f"actor.row_tokens={ROW_TOKENS}", "optimizer.lr=0"
+SETTINGS = f"actor.row_tokens={ROW_TOKENS}", "optimizer.lr=0", f"actor.recompute={'auto' if ON_GPU else 'false'}"
 # So many fit in 80 GB. A larger GPU gets no more, so that its figures are of the same work.
 WIDE_LAYERS = 4
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_alive.plan.gpus import Speeds
 
-PRODUCTS = ("mm", "addmm", "addmm_", "bmm")
+PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
 # These touch only the rows that an index names, and not all of their first argument.
 GATHERS = ("gather", "index", "index_select", "embedding")
 SCATTERS = ("scatter_add_", "scatter_", "index_add_", "index_put_", "_index_put_impl_")
@@ -41,7 +41,7 @@ def kernel_cost(
     flops = 0.0
     rate = speeds.products
     if name in PRODUCTS:
-        left, right = [argument for argument in arguments if isinstance(argument, Tensor)][-2:]
+        left, right = [tensor for tensor in inputs if tensor.is_floating_point()][-2:]
         flops = 2 * left.numel() * right.shape[-1]
         if left.dtype == torch.float32:
             rate = speeds.float32_products

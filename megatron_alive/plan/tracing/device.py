@@ -5,7 +5,7 @@ Whatever is read back from it is all ones, unless it is a tensor of integers who
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_alive.base.errors import RunError
 from megatron_alive.plan.gpus import Speeds
-from megatron_alive.plan.tracing.costs import Costs, collective_seconds, kernel_cost
+from megatron_alive.plan.tracing.costs import PRODUCTS, Costs, collective_seconds, kernel_cost
 
 ALLOCATION_BYTES = 512  # CUDA's allocator rounds up to this
 TRANSFERS = ("_to_copy", "copy_")
@@ -39,6 +39,7 @@ class ShapesOnlyGpu(TorchDispatchMode):
         self.costs = Costs()  # The caller may put another here, to keep a part of the work apart.
         self.peak_bytes = self._bytes = 0
         self._speeds = speeds
+        self._is_in_fused_function = False
         self._received_shape = received_shape
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._values: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
@@ -57,7 +58,11 @@ class ShapesOnlyGpu(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
         name = operation.overloadpacket.__name__
-        inputs = _tensors([*arguments, *options.values()])
+        if self._is_in_fused_function:
+            if name in PRODUCTS:
+                raise RunError(f"A fused function calls {operation}, whose arithmetic the trace would not count.")
+            return operation(*arguments, **options)
+        inputs = _tensors([*arguments, *(value for key, value in options.items() if key != "out")])
         default_device = inputs[0].device if inputs else torch.device("cpu")
         target = options.get("device") or default_device
         to_gpu = target.type == "meta"
@@ -94,6 +99,30 @@ class ShapesOnlyGpu(TorchDispatchMode):
         are_new = [self._allocate(tensor) for tensor in outputs]
         if (any(are_new) or operation._schema.is_mutable) and "empty" not in name:
             self.launch(name, arguments, on_gpu, outputs)
+        return result
+
+    def run_fused(self, function: Callable[..., Any], kernels: int, arguments: Sequence[Any]) -> Any:
+        """Runs a compiled function. Each kernel reads all its inputs, and its outputs are written once.
+
+        What it computes on the way takes no memory. It may not multiply matrices, which no compiler makes free.
+        """
+        inputs = _tensors(list(arguments))
+        for tensor in inputs:
+            if not tensor.is_meta:
+                raise _left_on_the_host(function.__name__, tensor)
+        versions = [tensor._version for tensor in inputs]
+        self._is_in_fused_function = True
+        try:
+            result = function(*arguments)
+        finally:
+            self._is_in_fused_function = False
+        changed = [tensor for tensor, version in zip(inputs, versions, strict=True) if tensor._version != version]
+        outputs = _tensors([result])
+        for tensor in outputs:
+            self._allocate(tensor)
+        for _ in range(kernels - 1):
+            self.launch("fused", (), inputs, [])
+        self.launch("fused", (), inputs, outputs + changed)
         return result
 
     def launch(self, name: str, arguments: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:

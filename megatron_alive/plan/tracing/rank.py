@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
 from megatron_alive.actor.cpu import Inert, adapt_megatron, claim_cuda, torch_without_cuda
+from megatron_alive.actor.fusion import Fused
 from megatron_alive.actor.messages import Update
 from megatron_alive.actor.packing import Row, pack
 from megatron_alive.actor.settings import actor_settings
@@ -23,6 +24,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective.samples import Sample, WeightedSample
 from megatron_alive.plan.gpus import speeds
+from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.shipped_models import planned_architecture
 from megatron_alive.plan.trace import Trace
 from megatron_alive.plan.tracing.costs import Costs
@@ -88,32 +90,16 @@ def _simulate_gpu(gpu: ShapesOnlyGpu, routed_tokens: int) -> None:
     torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
 
 
-def _fuse_rms_norm(gpu: ShapesOnlyGpu) -> None:
-    """Makes RMSNorm one kernel each way, as on a GPU. On the meta device it would take a dozen, in float32."""
+def _price_fused_functions(gpu: ShapesOnlyGpu) -> None:
+    def run_compiled(fused: Fused[..., Any], *arguments: Any) -> Any:
+        return gpu.run_fused(fused.function, fused.kernels, arguments)
 
-    class FusedNorm(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, inputs: Tensor, _shape: Any, weight: Tensor, _epsilon: float) -> Tensor:
-            inputs = inputs.contiguous()
-            output = torch.empty_like(inputs)
-            scale = inputs.new_empty(inputs.shape[:-1], dtype=torch.float32)
-            gpu.launch("rms_norm", (), [inputs, weight], [output, scale])
-            ctx.save_for_backward(inputs, weight, scale)
-            return output
-
-        @staticmethod
-        def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-            inputs, weight, _ = ctx.saved_tensors
-            grad_inputs, grad_weight = torch.empty_like(inputs), torch.empty_like(weight)
-            gpu.launch("rms_norm_backward", (), [*gradients, *ctx.saved_tensors], [grad_inputs, grad_weight])
-            return grad_inputs, None, grad_weight, None
-
-    torch.nn.functional.rms_norm = FusedNorm.apply
+    Fused.run_compiled = run_compiled  # type: ignore[method-assign, assignment]
 
 
 def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: int, gpu_name: str) -> Trace:
     """Traces the first rank of a pipeline stage, through an update of as many rows as it has in flight at once."""
-    from megatron_alive.actor.model import choose_kernels
+    from megatron_alive.actor.kernels import Kernels
     from megatron_alive.actor.trainer import Trainer
     from megatron_alive.actor.worker import form_groups
 
@@ -128,8 +114,9 @@ def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: i
     dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=parallel.processes, store=FakeStore())
     _simulate_gpu(gpu, own_tokens * architecture.active_experts)
     form_groups(parallel)
-    _fuse_rms_norm(gpu)
-    kernels = choose_kernels("torch", on_gpu=True)
+    _price_fused_functions(gpu)
+    settings = actor_settings(config)
+    kernels = Kernels(compiled=settings.compiles(on_gpu=True))
     row_costs, update_costs = Costs(), Costs()
 
     def charging(costs: Costs, work: Callable[..., object]) -> Callable[..., None]:
@@ -146,17 +133,19 @@ def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: i
     with gpu:
         dtype = getattr(torch, config.model.dtype)
         trainer = Trainer(
-            actor_settings(config),
+            settings,
             architecture,
             lambda weight: gpu.hollow(weight.shape, dtype),
             kernels,
             torch.device("meta"),
         )
+        trainer.set_recomputation(planned_recomputation(config, architecture, stage))
+        trainer.model.gather_weights()  # As after a step. The first row would otherwise be charged with it.
         vars(trainer)["run_rows"] = charging(row_costs, trainer.run_rows)
         if sum_gradients := trainer.gpt.config.finalize_model_grads_func:
             trainer.gpt.config.finalize_model_grads_func = charging(update_costs, sum_gradients)
         importance_weights = config.objective.importance_weights or bool(config.rollout.max_staleness)
-        update = Update([row] * rows, rows * len(row.tokens), importance_weights)
+        update = Update([row] * rows, rows * len(row.tokens), importance_weights, compared_rows=rows)
         step = charging(update_costs, trainer.step)
         step([update], config.optimizer.lr)
     return Trace(

@@ -208,4 +208,6 @@ def import_transformer_engine(folder):
     vars(permutation).update({kernel.__name__: kernel for kernel in TRITON})
 
 
-H100 = SimpleNamespace(total_memory=80 * 10**9, major=9, minor=0, multi_processor_count=132)
+H100 = SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3", total_memory=80 * 10**9, major=9, minor=0, multi_processor_count=132
+)

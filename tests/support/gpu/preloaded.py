@@ -20,7 +20,7 @@ from tests.support.gpu import flash, kernels  # noqa: F401
 from tests.support.ranks import TRANSFORMER_ENGINE
 
 # The modules that are told that there is a GPU. torch itself is not.
-OURS = "attention", "offloading", "worker"
+OURS = "attention", "kernels", "offloading", "products", "worker"
 CONVINCED = "megatron.", "transformer_engine.", *(f"megatron_alive.actor.{name}" for name in OURS)
 
 skip_gpu_imports()
@@ -48,6 +48,8 @@ overlay = torch_without_cuda(
     get_device_properties=lambda _: kernels.H100,
     get_device_capability=lambda *_: (kernels.H100.major, kernels.H100.minor),
     max_memory_reserved=lambda: 0,
+    memory_reserved=lambda: 0,
+    mem_get_info=lambda: (kernels.H100.total_memory,) * 2,
     cudart=lambda: SimpleNamespace(cudaHostRegister=lambda _address, _size, _flags: 0),
 )
 adapt_megatron(overlay)
