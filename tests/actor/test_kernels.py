@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.errors import UserError
-from tests.support.ranks import GPUS, actor_config, ranks
+from tests.support.ranks import GPUS, actor_config, layout, ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu_path, pytest.mark.filterwarnings("ignore")]
+
+FLEX = "actor.dispatcher=flex", *layout(expert=2, data=2)
 
 
 @pytest.mark.skipif(GPUS, reason="needs a machine without a GPU")
@@ -19,27 +22,36 @@ def test_what_needs_a_gpu_is_refused_without_one(tiny, setting, cause):
         pass
 
 
+LIBRARIES = "Transformer Engine's layers and grouped experts, Apex's fused gradient accumulation, FlashAttention 3"
+
+
 @pytest.mark.parametrize(
-    ("wanted", "taken"),
+    ("settings", "taken"),
     [
-        ("auto", "Transformer Engine's layers and grouped experts, Apex's fused gradient accumulation"),
-        ("transformer_engine", "Transformer Engine's layers and grouped experts, Apex's fused gradient accumulation"),
-        ("torch", "torch's layers"),
+        ([], f"{LIBRARIES}, torch.compile"),
+        (["actor.kernels=transformer_engine", "actor.compile=false"], LIBRARIES),
+        (["actor.kernels=torch"], "torch's layers, torch.compile"),
+        ([*FLEX, "model.dtype=bfloat16"], f"{LIBRARIES}, DeepEP, torch.compile"),
     ],
 )
-def test_a_gpu_with_transformer_engine_and_apex(tiny, wanted, taken):
-    with ranks(actor_config(tiny("qwen3_moe"), f"actor.kernels={wanted}"), simulated_gpu=True) as actor:
+def test_a_gpu_with_every_library(tiny, settings, taken):
+    with ranks(actor_config(tiny("qwen3_moe"), *settings), simulated_gpu=True) as actor:
         assert actor.ranks.info[0].kernels == f"{taken}, FusedAdam, on GPUs"
 
 
 def test_a_gpu_without_them():
-    from megatron_alive.actor.model import HAVE_TE, choose_kernels
+    from megatron_alive.actor.kernels import HAVE_TE, choose_kernels
+
+    def choose(*settings):
+        return choose_kernels(actor_settings(actor_config("unused", *settings)), on_gpu=True)
 
     if HAVE_TE:
         pytest.skip("Transformer Engine is installed")
-    assert str(choose_kernels("auto", on_gpu=True)) == "torch's layers"
+    assert str(choose()) == "torch's layers, torch.compile"
     with pytest.raises(UserError, match=r"it is not installed.*actor\.kernels=auto"):
-        choose_kernels("transformer_engine", on_gpu=True)
+        choose("actor.kernels=transformer_engine")
+    with pytest.raises(UserError, match=r"needs GPUs, DeepEP.*actor\.dispatcher=alltoall"):
+        choose(*FLEX)
 
 
 def test_torchs_adam_takes_its_fused_step():

@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,15 +14,23 @@ from megatron_alive.models.yarn import rotation_magnitude
 pytestmark = pytest.mark.gpu_path
 
 
-def test_chunked_logprobs_leave_the_padding_out_of_the_softmax(monkeypatch):
+ALONE = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+
+
+@pytest.mark.parametrize(("keeps_logits", "products"), [(False, 7), (True, 4)])
+def test_chunked_logprobs_leave_the_padding_out_of_the_softmax(monkeypatch, keeps_logits, products):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 36)
+    monkeypatch.setattr(logprobs, "_logits", Mock(wraps=logprobs._logits))
     torch.manual_seed(0)
     inputs = hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(12, 8, requires_grad=True)
     labels, temperatures, upstream = torch.randint(9, (10,)), torch.rand(10) + 0.5, torch.randn(10)
-    alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
-    ours = logprobs.token_logprobs(hidden, weight, labels, temperatures, 9, alone)
+    weight.main_grad = torch.ones(12, 8)
+    ours = logprobs.token_logprobs(hidden, weight, labels, temperatures, logprobs.Head(9, ALONE, False, keeps_logits))
+    ours.backward(upstream)
     plain = (hidden @ weight[:9].T / temperatures[:, None]).log_softmax(-1)[range(10), labels]
-    torch.testing.assert_close(*([value, *torch.autograd.grad(value, inputs, upstream)] for value in (ours, plain)))
+    expected = [plain, *torch.autograd.grad(plain, inputs, upstream)]
+    torch.testing.assert_close([ours, hidden.grad, weight.main_grad - 1], expected)
+    assert logprobs._logits.call_count == products
 
 
 def test_a_float32_head_does_not_round_its_logits(monkeypatch):
@@ -29,11 +38,11 @@ def test_a_float32_head_does_not_round_its_logits(monkeypatch):
     add_float32_product()
     torch.manual_seed(0)
     hidden, weight = torch.randn(10, 64).bfloat16().requires_grad_(), torch.randn(100, 64).bfloat16()
-    labels, alone = torch.randint(100, (10,)), SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    labels = torch.randint(100, (10,))
     exact = (hidden.double() @ weight.double().T).log_softmax(-1)[range(10), labels]
     rounded, kept = (
-        logprobs.token_logprobs(hidden, weight, labels, torch.ones(10), 100, alone, float32_head)
-        for float32_head in (False, True)
+        logprobs.token_logprobs(hidden, weight, labels, torch.ones(10), logprobs.Head(100, ALONE, is_float32, False))
+        for is_float32 in (False, True)
     )
     assert (kept - exact).abs().max() < 1e-5 < 1e-2 < (rounded - exact).abs().max()
     ours, plain = (torch.autograd.grad(value.sum(), hidden)[0] for value in (kept, exact))

@@ -9,6 +9,7 @@ from statistics import fmean
 import pytest
 import torch
 
+from megatron_alive.actor.messages import Recomputation
 from megatron_alive.models.architecture import read_architecture
 from tests.support import reference
 from tests.support.models import VOCABULARY, largest_difference, load_model, response_logprobs, stored_tensors
@@ -218,6 +219,48 @@ def assert_as_near_to_float32_as_transformers_bf16(run, model, steps, *layout):
 def test_bf16_is_as_near_to_float32_as_transformers_bf16_is(run, tiny, name):
     model = tiny("qwen3_moe", dtype=torch.bfloat16)
     assert_as_near_to_float32_as_transformers_bf16(run, model, STEPS[:1], *LAYOUTS[name])
+
+
+@pytest.mark.parametrize("simulated_gpu", [True])
+def test_the_flex_dispatcher_is_too(run, tiny):
+    settings = "actor.dispatcher=flex", "actor.recompute=true", *layout(expert=2, data=2)
+    assert_as_near_to_float32_as_transformers_bf16(run, tiny("qwen3_moe", dtype=torch.bfloat16), STEPS[:1], *settings)
+
+
+@pytest.mark.parametrize("simulated_gpu", [True])
+def test_recomputing_only_some_layers_and_not_the_logits(assert_parity, tiny, monkeypatch, capsys):
+    """Which would fit is a matter of the plan's tests."""
+    monkeypatch.setattr("megatron_alive.driver.actor.choose_recomputation", lambda *_: Recomputation(1, logits=False))
+    settings = "actor.recompute=auto", "actor.kernels=torch", *layout(pipeline=2)
+    assert_parity(tiny("qwen3_moe", num_hidden_layers=4), "gspo", *settings)
+    assert "Recomputing 2 of 4 layers, and not the logits, to fit 80 GB." in capsys.readouterr().out
+
+
+def with_long_critiqued_solutions(documents):
+    """FCP's responses outweigh the queries, so they get rows of their own."""
+    rng, samples = random.Random(0), []
+    for document in range(documents):
+        query = rng.choices(range(VOCABULARY), k=6)
+        for _ in range(4):
+            ids = {"document": document, "response_ids": rng.choices(range(VOCABULARY), k=30)}
+            samples.append({"term": "solver", "prompt_ids": query, "advantage": rng.gauss(0, 1), **ids})
+            samples[-1]["sampler_logprobs"] = [-6.0] * 30
+            samples.append({"term": "fcp", "prompt_ids": [*query, rng.randrange(VOCABULARY)], **ids})
+    return samples
+
+
+@pytest.mark.parametrize("simulated_gpu", [False])
+def test_fcp_in_rows_that_skip_the_earlier_passes(assert_parity, run, tiny):
+    steps, sizes = [with_long_critiqued_solutions(2)] * 2, layout(expert=2, data=2)
+    assert_parity(tiny("qwen3_moe"), "gspo", "objective.solver_kl=0.1", *sizes, steps=steps, kl=(0, 0.1))
+    exact = "optimizer.lr=0", "objective.clip_low=0", "objective.clip_high=0"
+    _, (metrics,) = run(tiny("qwen3_moe", dtype=torch.bfloat16), steps[:1], *BF16, *sizes, *exact)
+    assert metrics["clipped"] == 0 < metrics["grad_norm"]
+
+
+@pytest.mark.parametrize("simulated_gpu", [False])
+def test_overlapped_communication_with_an_embedding_that_two_stages_share(assert_parity, tiny):
+    assert_parity(tiny("granitemoe"), "gspo", OVERLAP, *layout(pipeline=2, data=2), "actor.row_tokens=96")
 
 
 @pytest.fixture(params=["auto", "torch"])

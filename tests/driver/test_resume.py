@@ -1,5 +1,6 @@
 """Saving and resuming, on real ranks. `replay` saves after every second of its six steps."""
 
+import gzip
 import json
 import os
 import shutil
@@ -43,6 +44,19 @@ def test_a_resumed_run_ends_with_the_bits_of_an_unbroken_one(replay, settings):
     assert_same_bits(Path("unbroken/hf"), RUN / "hf")
     assert (recorded(), saved()) == ([1, 2, 3, 4, 5, 6], [4, 6])
     assert "has finished" in replay(*settings)
+
+
+@pytest.mark.parity
+def test_every_step_has_its_speed_and_chosen_steps_a_profile(replay):
+    replay("run.steps=3", "run.profile_steps=[2]")
+    (profile,) = (RUN / "profiles").glob("*/*")
+    assert profile == RUN / "profiles/step_000002/rank_0.json.gz"
+    assert "aten::mm" in {
+        event.get("name") for event in json.loads(gzip.decompress(profile.read_bytes()))["traceEvents"]
+    }
+    for step in read_lines(RUN / "metrics.jsonl"):
+        assert step["speed/tokens_per_gpu"] >= step["tokens/trained"] / step["seconds/step"]
+        assert 0 < step["speed/mfu"] < 1
 
 
 def skip_offload_on_a_cpu(simulated_gpu):

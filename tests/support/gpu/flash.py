@@ -1,8 +1,12 @@
 """FlashAttention's two operators for CPU tensors, written the slow way. They refuse what the CUDA kernels refuse."""
 
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from itertools import pairwise
 
 import torch
+from torch.nn.attention import _fa3, current_flash_attention_impl
 
 
 def _check(query, key, value, query_offsets, key_offsets, longest_query, longest_key, dropout):
@@ -61,7 +65,40 @@ def backward(upstream, query, key, value, output, total, *arguments):
     return tuple(grad.transpose(0, 1).to(query.dtype).contiguous() for grad in (grad_q, grad_k, grad_v))
 
 
+def _third_forward(query, key, value, *arguments):
+    """FlashAttention 3's own operator. It takes all its arguments by position."""
+    query_offsets, key_offsets = arguments[4:6]
+    longest_query, longest_key = arguments[9:11]
+    scale, is_causal, *window = arguments[20:24]
+    assert scale is None and window == [-1, -1]
+    sizes = query_offsets, key_offsets, longest_query, longest_key
+    return *forward(query, key, value, *sizes, 0, is_causal, False)[:2], None, None
+
+
+def _third_backward(upstream, query, key, value, output, total, grad_query, grad_key, grad_value, *arguments):
+    query_offsets, key_offsets, _, _, longest_query, longest_key, scale, is_causal, *window = arguments[:10]
+    assert scale is None and window == [-1, -1]
+    sizes = query_offsets, key_offsets, longest_query, longest_key
+    gradients = backward(upstream, query, key, value, output, total, *sizes, 0, is_causal, None, None)
+    for target, gradient in zip((grad_query, grad_key, grad_value), gradients, strict=True):
+        target.copy_(gradient)
+
+
+def install_flash_attention_3():
+    """Stands in for its package. Once that is activated, torch's own adapters lie between our calls and it."""
+    sys.modules["flash_attn_interface"] = module_from_spec(ModuleSpec("flash_attn_interface", None))
+    torch.ops.flash_attn_3.fwd, torch.ops.flash_attn_3.bwd = _third_forward, _third_backward
+    _fa3._get_device_major = lambda _: 9
+
+
+def _dispatching(second, third):
+    def operator(*arguments):
+        return (third if current_flash_attention_impl() == "FA3" else second)(*arguments)
+
+    return operator
+
+
 # torch keeps the registrations for as long as this object lives.
 LIBRARY = torch.library.Library("aten", "IMPL")
-LIBRARY.impl("_flash_attention_forward", forward, "CPU")
-LIBRARY.impl("_flash_attention_backward", backward, "CPU")
+LIBRARY.impl("_flash_attention_forward", _dispatching(forward, _fa3._fa3_flash_attention_forward_impl_default), "CPU")
+LIBRARY.impl("_flash_attention_backward", _dispatching(backward, _fa3._fa3_flash_attention_backward_impl), "CPU")

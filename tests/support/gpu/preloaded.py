@@ -1,6 +1,7 @@
 """Imported once by the process from which ranks on the simulated GPU are forked."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1", NVTE_PROJECT_BUILDING="1")
@@ -16,14 +17,21 @@ from megatron_alive.actor.cpu import (
     skip_gpu_imports,
     torch_without_cuda,
 )
-from tests.support.gpu import flash, kernels  # noqa: F401
+from tests.support.gpu import deep_ep, flash, kernels
 from tests.support.ranks import TRANSFORMER_ENGINE
 
 # The modules that are told that there is a GPU. torch itself is not.
 OURS = "attention", "kernels", "offloading", "products", "worker"
-CONVINCED = "megatron.", "transformer_engine.", *(f"megatron_alive.actor.{name}" for name in OURS)
+CONVINCED = (
+    "megatron.",
+    "transformer_engine.",
+    "torch.nn.attention._fa3",
+    *(f"megatron_alive.actor.{name}" for name in OURS),
+)
 
 skip_gpu_imports()
+flash.install_flash_attention_3()
+sys.modules["deep_ep"] = deep_ep
 kernels.import_transformer_engine(TRANSFORMER_ENGINE)
 
 from megatron.core.fusions import fused_swiglu_triton  # noqa: E402

@@ -1,0 +1,68 @@
+"""Which samples share rows, and how much arithmetic the rows need."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_alive.actor.data_parallel import shard_updates
+from megatron_alive.actor.packing import pack
+from megatron_alive.actor.settings import actor_settings
+from megatron_alive.actor.utilisation import needed_flops, peak_flops
+from megatron_alive.models.architecture import read_architecture
+from megatron_alive.objective.samples import Sample, WeightedSample
+from tests.support.models import load_model
+from tests.support.ranks import actor_config
+
+pytestmark = pytest.mark.gpu_path
+
+
+def task(response_tokens):
+    query, samples = np.arange(50, dtype=np.int32), []
+    for number in range(8):
+        response = np.full(response_tokens, number, np.int32)
+        samples += [Sample(0, "solver", query, response, 1.0), Sample(0, "fcp", np.append(query, query[:3]), response)]
+    return [WeightedSample(sample, 1.0, 0.0) for sample in samples]
+
+
+@pytest.mark.parametrize(
+    ("response_tokens", "setting", "skipped"),
+    [
+        (100, "parallel.data=2", [0, 8]),
+        (100, "objective.solver_kl=0.1", [8, 8]),
+        (10, "parallel.data=1", [0, 0]),
+        (100, "actor.replay_routing=true", [0, 0]),
+    ],
+)
+def test_fcp_skips_the_earlier_passes_if_that_saves_more_than_repeating_its_query(
+    tiny, response_tokens, setting, skipped
+):
+    model = tiny("qwen3_moe")
+    settings = actor_settings(actor_config(model, setting))
+    by_rank = shard_updates([task(response_tokens)] * 2, settings, read_architecture(model), False)
+    for shares, count in zip(zip(*by_rank, strict=True), skipped, strict=True):
+        later = [name for share in shares for row in share.rows[share.compared_rows :] for name in row.loss_names]
+        assert later == ["fcp"] * count
+        assert sum(len(row.loss_names) for share in shares for row in share.rows) == 16
+        assert len({(share.compared_rows, len(share.rows)) for share in shares}) == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_needed_flops_are_those_that_torch_counts_in_transformers(tiny, family):
+    ids = np.arange(41, dtype=np.int32)
+    (rows,) = pack([WeightedSample(Sample(0, "sft", ids[:11], ids[11:]), 1.0, 0.0)], 99, ranks=1, multiple=1, span=1)
+    model = load_model(tiny(family))
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(40)[None], logits_to_keep=30).logits.sum().backward()
+    layers, heads, head_size, pairs = 2, 4, 32, 40 * 41 // 2
+    attention = 3 * 4 * layers * heads * head_size * pairs
+    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    # The norms' few weights are counted too.
+    assert needed_flops(rows, read_architecture(tiny(family))) == pytest.approx(products + attention, rel=0.01)
+
+
+def test_a_known_gpus_peak_is_its_data_sheets_and_any_other_is_measured():
+    assert peak_flops("NVIDIA H100 80GB HBM3", "cpu", "bfloat16") == 989e12
+    assert peak_flops("NVIDIA H100 80GB HBM3", "cpu", "float32") == 67e12
+    assert 0 < peak_flops("Unheard Of 48GB", "cpu", "float32") != 67e12
