@@ -10,9 +10,11 @@ from pathlib import Path
 
 from tools.bench import machine, profile, updates
 
-UPDATES = {work.__name__: work for work in (updates.alive, updates.long, updates.moe, updates.widths)}
+WORKS = updates.alive, updates.long, updates.moe, updates.lora, updates.widths, updates.portion
+UPDATES = {work.__name__: work for work in WORKS}
 # The module and function of each. They are imported on demand, since the updates need only the trainer's packages.
 OTHERS = {
+    "trace": ("trace", "measure"),
     "grpo": ("grpo", "measure"),
     "selfplay": ("live", "selfplay"),
     "overhead": ("live", "overhead"),
@@ -34,7 +36,7 @@ def run_here(name: str, profiled: bool) -> None:
         if profiled:
             lines = [profile.operators(UPDATES[name](scratch), scratch)]
         elif name in UPDATES:
-            lines = [figure.row() for figure in updates.compare(UPDATES[name](scratch))]
+            lines = [figure.row() for figure in updates.compare(UPDATES[name](scratch), scratch)]
         else:
             module, function = OTHERS[name]
             lines = [figure.row() for figure in getattr(import_module(f"tools.bench.{module}"), function)(scratch)]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from megatron_alive.actor import utilisation
 from megatron_alive.process.machine import HUGE_PAGES, visible_gpus
 from tools.bench.figures import timed
 
@@ -16,7 +17,7 @@ PRECISION = "bfloat16" if ON_GPU else "float32"
 DTYPE = getattr(torch, PRECISION)
 # Both sides get one GPU, or else the same settings for the CPU.
 ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1"} | (
-    {"CUDA_VISIBLE_DEVICES": visible_gpus()[0]} if ON_GPU else HUGE_PAGES | {"TORCHDYNAMO_DISABLE": "1"}
+    {"CUDA_VISIBLE_DEVICES": visible_gpus()[0]} if ON_GPU else HUGE_PAGES
 )
 
 
@@ -27,20 +28,18 @@ def wait() -> None:
 
 @cache
 def peak_flops() -> float:
-    """The best of many square products, of sizes at which a BLAS does well. Measured once, for all measures."""
+    """A GPU's by its data sheet. A CPU's is the best of many square products, measured once for all measures."""
+    if ON_GPU:
+        return utilisation.peak_flops(torch.cuda.get_device_name(), DEVICE, PRECISION)
     if "BENCH_PEAK" in os.environ:
         return float(os.environ["BENCH_PEAK"])
 
     def rate(size: int) -> float:
         a, b, out = torch.randn(3, size, size, device=DEVICE, dtype=DTYPE)
 
-        def multiply() -> None:
-            torch.mm(a, b, out=out)
-            wait()
+        return 2 * size**3 / min(timed(lambda: torch.mm(a, b, out=out)) for _ in range(8))
 
-        return 2 * size**3 / min(timed(multiply) for _ in range(8))
-
-    return max(map(rate, (4096, 8192) if ON_GPU else (768, 1024, 1536, 2048)))
+    return max(map(rate, (768, 1024, 1536, 2048)))
 
 
 def describe() -> str:

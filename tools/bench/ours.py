@@ -1,11 +1,16 @@
 """This project's side of a measure, started as `alive train` starts it."""
 
+import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron_alive import Config, load_config
+from megatron_alive.actor.cpu import skip_gpu_imports
+from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.stop import Stop
 from megatron_alive.config.run_models import run_models
 from megatron_alive.driver.actor import Actor
@@ -13,10 +18,14 @@ from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.processes import running_policies
 from megatron_alive.models.architecture import read_architecture
+from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import local_placement
 from megatron_alive.records.folder import RunFolder
 from tools.bench.machine import PRECISION
+
+if TYPE_CHECKING:
+    from megatron_alive.actor.worker import Worker
 
 
 def configured(*settings: str) -> Config:
@@ -43,3 +52,15 @@ def trainer(model: Path, *settings: str) -> Iterator[Actor]:
         ModelInputs(run_models(trainer_config(model, *settings))[0], model, read_architecture(model))
     ) as policies:
         yield policies.take_turn(policies.main)
+
+
+def worker_here(config: Config, model: Path, scratch: Path) -> "Worker":
+    """Starts the only rank in this process, where it can be watched."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    skip_gpu_imports()
+    from megatron_alive.actor.worker import Worker
+
+    worker = Worker(threading.Event())
+    worker.start(actor_settings(config), model, scratch / "rendezvous")
+    worker.set_recomputation([planned_recomputation(config, read_architecture(model), stage=0)])
+    return worker

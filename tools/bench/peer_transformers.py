@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +15,35 @@ from megatron_alive.objective.samples import Sample
 from tools.bench.machine import DEVICE, DTYPE, wait
 
 
-class Peer:
-    def __init__(self, folder: Path, batch_tokens: int) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE, attn_implementation="sdpa").to(DEVICE)
-        self._adam = torch.optim.AdamW(self.model.train().parameters(), lr=0, fused=True)
-        self._batch_tokens = batch_tokens
+@dataclass(frozen=True)
+class Method:
+    batch_tokens: int  # A batch has at least one sequence.
+    experts: str | None = None
 
-    def update(self, samples: Sequence[Sample]) -> float:
+    def __str__(self) -> str:
+        batches = "one sequence at a time" if self.batch_tokens == 1 else f"in batches of {self.batch_tokens:,} tokens"
+        return f"with `{self.experts}` {batches}" if self.experts else batches
+
+
+class Peer:
+    def __init__(self, folder: Path, adapter: Path | None) -> None:
+        """With the folder of an adapter, PEFT trains that."""
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE, attn_implementation="sdpa").to(DEVICE)
+        if adapter:
+            from peft import PeftModel
+
+            PeftModel.from_pretrained(self.model, adapter, is_trainable=True)  # It changes the model's own modules.
+        self._trained = [weight for weight in self.model.train().parameters() if weight.requires_grad]
+        self._adam = torch.optim.AdamW(self._trained, lr=0, fused=True)
+        self._logits_divisor = getattr(self.model.config, "logits_scaling", 1)
+
+    def update(self, samples: Sequence[Sample], method: Method) -> float:
         """Returns the gradient's norm. In a step's only update the ratio is 1, so the surrogate is this simple."""
+        if method.experts:
+            self.model.set_experts_implementation(method.experts)
         counts = Counter(sample.term for sample in samples)
         ordered = sorted(samples, key=_length)  # so that a batch has little padding
-        size = max(1, self._batch_tokens // _length(ordered[-1]))
+        size = max(1, method.batch_tokens // _length(ordered[-1]))
         for first in range(0, len(ordered), size):
             batch = ordered[first : first + size]
             ids = [torch.from_numpy(np.append(s.prompt_ids, s.response_ids)).long() for s in batch]
@@ -36,9 +55,11 @@ class Peer:
                 row[len(s.prompt_ids) : _length(s)] = factor / counts[s.term] / len(s.response_ids)
             weights = weights[:, 1:].to(DEVICE)
             hidden = self.model.model(padded[:, :-1], use_cache=False).last_hidden_state[weights != 0]
-            losses = cross_entropy(self.model.lm_head(hidden).float(), padded[:, 1:][weights != 0], reduction="none")
+            logits = self.model.lm_head(hidden / self._logits_divisor)
+            losses = cross_entropy(logits.float(), padded[:, 1:][weights != 0], reduction="none")
+            del logits
             (losses @ weights[weights != 0]).backward()
-        norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True))
+        norm = float(torch.nn.utils.clip_grad_norm_(self._trained, 1.0, foreach=True))
         self._adam.step()
         self._adam.zero_grad()
         wait()

@@ -18,6 +18,7 @@ from megatron_alive.objective.samples import Ids, Sample
 from tools.bench.machine import DEVICE, DTYPE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def random_model(folder: Path, family: str, dtype: torch.dtype = DTYPE, /, **sizes: Any) -> Path:
@@ -31,6 +32,14 @@ def random_model(folder: Path, family: str, dtype: torch.dtype = DTYPE, /, **siz
 def small_model(folder: Path) -> Path:
     sizes = {"hidden_size": 384, "intermediate_size": 1152, "num_attention_heads": 6, "num_key_value_heads": 2}
     return random_model(folder, "qwen3", num_hidden_layers=2, head_dim=64, vocab_size=2048, **sizes)
+
+
+def qwen3_moe(folder: Path, narrowed: int, layers: int, vocabulary: int) -> Path:
+    """Layers of Qwen3-30B-A3B, with its widths divided by `narrowed`."""
+    widths = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes = {name: size // narrowed for name, size in widths.items()} | {"vocab_size": vocabulary}
+    routing = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+    return random_model(folder, "qwen3_moe", num_hidden_layers=layers, head_dim=128, **sizes, **routing)
 
 
 def endless_smol(folder: Path) -> Path:
