@@ -12,7 +12,7 @@ objective:
   updates_per_step: 4
 parallel: {expert: 8, data: 16}
 actor:
-  kernels: transformer_engine   # torch's kernels loop over all 128 experts. Set `auto` to allow them.
+  kernels: transformer_engine   # Set `auto` to allow torch's kernels too.
   row_tokens: 16384
 rollout: {servers: 8, tensor: 2}
 run:

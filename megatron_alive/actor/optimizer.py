@@ -1,5 +1,6 @@
 """Megatron's distributed AdamW, with the few things that its own training script would do for it."""
 
+import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Optimizer:
             clip_grads.multi_tensor_scale_impl = _scale_in_place
         settings = megatron_settings(config, model.config.params_dtype)
         self._megatron = get_megatron_optimizer(settings, [model], use_gloo_process_groups=False)
+        if config.offload:  # Megatron makes that optimizer twice, and leaves the first's copies in a reference cycle.
+            gc.collect()
         # Megatron chains one optimizer for the dense weights and one for the experts. Each has one Adam.
         self._chained = [chained for chained in self._megatron.chained_optimizers if not chained.is_stub_optimizer]
         self._adams: list[Any] = []

@@ -37,7 +37,7 @@ def fit_recomputation(ranks: RankGroup, config: Config, architecture: Architectu
         stages = range(config.parallel.pipeline)
         by_stage = [choose_recomputation(config, architecture, stage, sharing, gpu_bytes) for stage in stages]
         ranks.set_recomputation(by_stage)
-        say(f"Recomputing {describe_recomputation(by_stage, architecture)}, to fit {gpu_bytes / 1e9:.0f} GB.")
+        say(f"Recomputing {describe_recomputation(by_stage)}, to fit {gpu_bytes / 1e9:.0f} GB.")
 
 
 class Actor:

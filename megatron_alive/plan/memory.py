@@ -143,7 +143,8 @@ def rank_memory(
     if config.optimizer.offload:
         optimizer = 0
         host += 4 * elements.optimized * FLOAT32_BYTES  # master weights, two moments, and a copy of the gradients
-        host += elements.buffered * FLOAT32_BYTES  # Megatron copies all the rank's weights before it shards them.
+        # Megatron copies all the rank's weights before it shards them, and torch keeps pinned memory once it has it.
+        host += elements.buffered * FLOAT32_BYTES
 
     publishing = 0
     if stage == 0:  # Rank 0 exports and publishes.

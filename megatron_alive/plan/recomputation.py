@@ -43,9 +43,9 @@ def planned_recomputation(config: Config, architecture: Architecture, stage: int
     return choose_recomputation(config, architecture, stage, decide_sharing(config, on_gpu=True), gpu_bytes)
 
 
-def describe_recomputation(by_stage: Sequence[Recomputation], architecture: Architecture) -> str:
-    layers = f"{sum(stage.layers for stage in by_stage)} of {architecture.layers} layers"
-    return f"{layers} and the logits" if by_stage[-1].logits else f"{layers}, and not the logits"
+def describe_recomputation(by_stage: Sequence[Recomputation]) -> str:
+    layers = f"{sum(stage.layers for stage in by_stage)} layer(s)"
+    return f"{layers} and the logits" if by_stage[-1].logits else f"{layers} but not the logits"
 
 
 def _trainer_room(config: Config, sharing: Sharing, gpu_bytes: int) -> float:

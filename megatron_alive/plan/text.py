@@ -6,6 +6,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.plan.estimate import Plan
 from megatron_alive.plan.hours import StepSeconds, hours_basis, run_steps
 from megatron_alive.plan.layouts import Layout
+from megatron_alive.plan.recomputation import describe_recomputation
 from megatron_alive.plan.search import Search
 from megatron_alive.plan.trace import Trace
 from megatron_alive.plan.turns import Phases
@@ -142,7 +143,7 @@ def _trainer_rows(config: Config, plan: Plan) -> dict[str, str]:
         "weights": _size(fullest.weights),
         "gradients": _size(fullest.gradients),
         "optimizer": _size(fullest.optimizer),
-        "activations *": _size(fullest.activations),
+        "activations *": f"{_size(fullest.activations)}, recomputing {describe_recomputation(plan.recomputed)}",
         "headroom *": f"{_size(fullest.headroom)}, for CUDA, NCCL, uneven routing and the weight sync",
         "total *": _size(fullest.gpu),
         "host memory *": f"{_size(plan.rank_host_bytes)} a rank, {node}",

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from megatron_alive import load_config
+from megatron_alive.actor.messages import RankInfo
 from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.stop import Stop
@@ -84,7 +85,7 @@ def agents(monkeypatch):
 def orders(agents, tiny, tmp_path, monkeypatch):
     """Gives what the driver orders each agent to run."""
     monkeypatch.setattr(RankConnections, "accept_all", lambda *_, **__: None)
-    monkeypatch.setattr(RankConnections, "call", lambda *_: [])
+    monkeypatch.setattr(RankConnections, "call", lambda *_: [RankInfo(0, "", {}, 80 * 10**9, 1e15)])
     monkeypatch.setattr(ServerPool, "make_ready", lambda _: None)
 
     def run(config, placement):
@@ -107,6 +108,7 @@ def test_eight_gpus_of_one_machine(machine, orders):
     assert gpus == {"trainer-0": "0,1,2,3"} | {f"server-{n}": str(4 + n) for n in range(4)}
     trainer = given["trainer-0"]
     assert "--nproc-per-node=4" in trainer["command"] and "TORCHDYNAMO_DISABLE" not in trainer["environment"]
+    assert trainer["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
     assert trainer["environment"]["OMP_NUM_THREADS"] == "16"  # An offloaded Adam steps on these.
     assert json.loads(option(given["server-3"], "--weight-transfer-config")) == {"backend": "nccl"}
 

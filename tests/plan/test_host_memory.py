@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(GPUS, reason="CUDA's own share of the host is no
 
 def test_the_plans_constants_are_the_trainers():
     assert (memory.CHUNK_LOGITS, memory.EXPORT_SHARD_BYTES) == (logprobs.CHUNK_LOGITS, hf_writer.SHARD_BYTES)
+    assert memory.FUSED_CHUNK_LOGITS == logprobs.FUSED_CHUNK_LOGITS
 
 
 @pytest.mark.slow
@@ -56,4 +57,6 @@ def test_what_a_setting_adds_to_the_host(tiny, tmp_path, setting, is_skipped):
             return planned.host, peak_bytes(actor.pids[0]) - planned.weights - planned.gradients - planned.optimizer
 
     (plain_plan, plain), (plan, found) = planned_and_found(), planned_and_found(setting)
+    if "offload" in setting:  # The stand-in for pinned memory gives Megatron's first copy back, unlike the real one.
+        plan -= 4 * memory.parameter_counts(read_architecture(model)).total
     assert found - plain == pytest.approx(plan - plain_plan, rel=0.15)

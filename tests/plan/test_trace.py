@@ -36,6 +36,26 @@ def test_a_product_is_priced_by_its_arithmetic_a_sum_by_its_bytes_and_a_view_at_
     assert (gpu.costs.launches, gpu.peak_bytes) == (3, 2 * matrix.nbytes)
 
 
+def test_a_fused_function_is_priced_by_what_each_kernel_reads_and_by_what_it_leaves(gpu):
+    def normalise_and_count(rows, counts):
+        counts.add_(1)
+        return (rows.float().square() / rows.float().sum()).to(rows.dtype)
+
+    rows, counts = (torch.empty(8192, size, dtype=torch.bfloat16, device="meta") for size in (8192, 4096))
+    gpu.run_fused(normalise_and_count, 2, (rows, counts))
+    held = rows.nbytes + counts.nbytes
+    assert gpu.costs.seconds == pytest.approx((2 * held + held) / 2.8e12)
+    assert (gpu.costs.launches, gpu.peak_bytes) == (2, held + rows.nbytes)
+
+
+def test_a_fused_function_cannot_hide_a_product_or_a_tensor_on_the_host(gpu):
+    matrix = torch.empty(64, 64, device="meta")
+    with pytest.raises(RunError, match="would not count"):
+        gpu.run_fused(torch.matmul, 1, (matrix, matrix))
+    with pytest.raises(HostTensorError):
+        gpu.run_fused(torch.mul, 1, (matrix, torch.zeros(64)))
+
+
 def test_whatever_makes_the_host_wait_is_counted(gpu):
     values = torch.arange(5).to("meta")
     assert values.tolist() == [0, 1, 2, 3, 4]
@@ -99,7 +119,8 @@ def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by
     "settings",
     [
         [*layout(tensor=2, pipeline=2, data=8, expert=16), "objective.algorithm=gspo", "objective.load_balancing=0.1"],
-        ["optimizer.offload=true", "objective.solver_kl=0.1", "actor.freeze_router=true", "plan.response_share=0.01"],
+        ["optimizer.offload=true", "objective.solver_kl=0.1", "actor.freeze_router=true"],
+        ["plan.response_share=0.01", "actor.compile=false", "actor.recompute=true"],
         [*layout(tensor=2, expert=2), "lora.rank=16", "objective.solver_kl=0.1", "model.float32_head=true"],
         [*layout(pipeline=3), "model.dtype=float32", "actor.recompute=false", "actor.kernels=torch"],
     ],
@@ -125,7 +146,8 @@ def test_latent_attention_a_shared_expert_and_a_dense_layer_are_traced(plan):
 @pytest.mark.slow
 def test_it_says_what_it_traced(plan):
     text = plan("qwen3-30b-a3b-base", "--trace", "--gpu", "h100", model=SMALL)
-    assert "torch's layers, AdamW; Transformer Engine's" in text
+    assert "torch's layers, torch.compile, AdamW; Transformer Engine's" in text
+    assert "recomputing 0 layer(s) but not the logits" in text
     assert "traced on shapes alone for the h100" in text
     assert "By the trace and the headroom it fits" in text
 

@@ -43,9 +43,10 @@ def test_it_passes_the_trace_fits_its_gpu_and_is_within_15_percent_of_the_quick_
     assert result["fits"] and trace["peak_bytes"] + stage["headroom"] < result["gpu_bytes"]
     assert trace["tokens"] == config.actor.row_tokens
     assert stage["activations"] == pytest.approx(trace["peak_bytes"] - held, rel=0.15)
-    assert all(trace[key] > 0 for key in ("flops", "launches", "host_syncs", "seconds"))
+    assert all(trace[key] > 0 for key in ("flops", "launches", "seconds"))
 
     model = SHIPPED_MODELS[config.model.path]
+    assert bool(trace["host_syncs"]) == bool(model.experts)  # Only the experts' counts are read back.
     row = row_seconds(config, model, step_workload(config), speeds(trace["gpu"]), trace["stage"], trace["tokens"])
     assert row == pytest.approx(trace["seconds"] + trace["exchange_seconds"], rel=0.15)
 
@@ -63,3 +64,14 @@ def test_those_sizes_are_the_real_configs(shared_data, tmp_path, name, file):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[name][0]))
     ours, real = (vars(read_architecture(path)) for path in (tmp_path, shared_data / f"model_configs/{file}.json"))
     assert {key for key in real if ours[key] != real[key]} <= {"context", "rope", "renormalise_router"}
+
+
+@pytest.mark.slow
+def test_the_30b_keeps_its_modelled_speed_launches_and_waits(plan):
+    model = MODELS["Qwen/Qwen3-30B-A3B-Base"][0]
+    result = plan("qwen3-30b-a3b-base", "--gpu", "h100", "--trace", "--json", model=model)
+    trace = result["trace"]
+    assert result["fits"]
+    assert trace["tokens"] / trace["seconds"] >= 13_000
+    assert trace["launches"] <= 9_000
+    assert trace["host_syncs"] <= 48 + result["recomputed"][0]["layers"]
