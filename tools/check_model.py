@@ -57,7 +57,9 @@ def in_megatron(folder: Path, ids: Ids) -> Tensor:
     model_shards(gpt, architecture).load(open_weights(folder))
     sample = WeightedSample(Sample(0, "sft", ids[:1], ids[1:]), loss_weight=1, kl=0)
     ((row,),) = pack([sample], row_tokens=len(ids), ranks=1, multiple=1, span=1)
-    head = Head(architecture.vocabulary, parallel_state.get_tensor_model_parallel_group(), is_float32=True, keeps_logits=False)
+    head = Head(
+        architecture.vocabulary, parallel_state.get_tensor_model_parallel_group(), is_float32=True, keeps_logits=False
+    )
     rotary = RotaryEmbedding(architecture, device)
     return Microbatch(row, device).forward(gpt, architecture, rotary, settings.loss, head)
 
