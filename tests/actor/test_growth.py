@@ -36,9 +36,8 @@ def cost(branches, vocabulary=1024):
     alone, labels = SimpleNamespace(rank=lambda: 0, size=lambda: 1), torch.zeros(len(heads), dtype=torch.long)
     with Sizes() as sizes:
         hidden = attention.tree_attention(heads, heads, heads, attention.Tree(row.reach, heads.device))
-        logprobs.token_logprobs(
-            hidden[:, 0], weight, labels, torch.ones(len(heads)), vocabulary, alone
-        ).sum().backward()
+        head = logprobs.Head(vocabulary, alone, is_float32=False, keeps_logits=False)
+        logprobs.token_logprobs(hidden[:, 0], weight, labels, torch.ones(len(heads)), head).sum().backward()
     return sizes
 
 

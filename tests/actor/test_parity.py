@@ -233,7 +233,7 @@ def test_recomputing_only_some_layers_and_not_the_logits(assert_parity, tiny, mo
     monkeypatch.setattr("megatron_alive.driver.actor.choose_recomputation", lambda *_: Recomputation(1, logits=False))
     settings = "actor.recompute=auto", "actor.kernels=torch", *layout(pipeline=2)
     assert_parity(tiny("qwen3_moe", num_hidden_layers=4), "gspo", *settings)
-    assert "Recomputing 2 of 4 layers, and not the logits, to fit 80 GB." in capsys.readouterr().out
+    assert "Recomputing 2 layer(s) but not the logits, to fit 80 GB." in capsys.readouterr().out
 
 
 def with_long_critiqued_solutions(documents):
