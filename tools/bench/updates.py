@@ -63,7 +63,11 @@ def moe(scratch: Path) -> Work:
     narrowed = 1 if ON_GPU else 4
     model = qwen3_moe(scratch, narrowed, layers=2, vocabulary=QWEN3_VOCABULARY // narrowed**3)
     samples = task_samples(model, 32, 128, 1, 128, 0)
-    return Work("An MoE update, nothing shared", model, samples, MOE_METHODS, speedup=1.3)
+    if ON_GPU:
+        return Work("An MoE update, nothing shared", model, samples, MOE_METHODS, speedup=1.3)
+    half = 4200  # Both sides may take the work in halves, which fit a CPU's caches better.
+    methods, settings = (*MOE_METHODS, Method(half, "grouped_mm")), (f"actor.row_tokens={half}",)
+    return Work("An MoE update, nothing shared", model, samples, methods, speedup=1.3, settings=settings)
 
 
 def lora(_: Path) -> Work:
@@ -133,8 +137,7 @@ def compare(work: Work, scratch: Path) -> Iterator[Figure]:
     use = [update_flops(model, samples, s) / median(t) / peak_flops() for s, t in ((True, own), (False, theirs))]
     form = "{:.3f} s" if ON_GPU else "{:.1f} s"
     details = [
-        f"ours {spread(own, form)}, {tokens / median(own):,.0f} tokens/s, {use[0]:.1%} of peak, "
-        f"{results[-1]['peak_gb']:.1f} GB",
+        f"ours {spread(own, form)}, {tokens / median(own):,.0f} tokens/s, {use[0]:.1%} of peak",
         f"transformers {fastest} {spread(theirs, form)}, {use[1]:.1%} of peak",
         *(f"{method} {form.format(seconds)}" for method, seconds in tried.items()),
         f"{tokens:,} tokens against {unshared:,}, {unshared / tokens:.2f}×",
