@@ -10,9 +10,12 @@ prompts:
       Choose a short span that a reader could work out from the rest. Say how, then copy it between <span> and </span>.
     examples:
       - fields: {document: "The ridge stops the wet winds, so the valley behind it is dry and its farmers depend on wells."}
-        reply: "Land that the wet winds do not reach gets little rain. <span>dry</span>"
+        reply: 'In "the valley behind it is dry", the stopped winds give away <span>dry</span>'
       - fields: {document: "The bridge was begun in 1884 and opened six years later, in 1890, at twice the planned cost."}
-        reply: "Six years after 1884 gives the year of the opening. <span>1890</span>"
+        reply: 'In "six years later, in 1890", the year of the start gives away <span>1890</span>'
+      - fields: {document: "The king had no sons. When he died in 1135, the crown passed to his nephew."}
+        reply: 'In "When he died in 1135", the passing of the crown gives away <span>died</span>'
+    reply_start: 'In "'
   solver:
     template: |-
       Passage:
@@ -24,6 +27,8 @@ prompts:
         reply: "A thing floats when its density is lower than the liquid's. <answer>dense</answer>"
       - fields: {query: "Of its 40 seats the party kept a quarter, which left it [MASK] members.", mask: "[MASK]"}
         reply: "A quarter of 40 is 10. <answer>10</answer>"
+      - fields: {query: "She studied law at the [MASK] of her home town, and took her degree in 1902.", mask: "[MASK]"}
+        reply: "A degree in law is taken at a university. <answer>university</answer>"
   reviewer:
     template: |-
       Passage:
@@ -43,6 +48,7 @@ prompts:
           solution: "Two hours after 9 is 11. <answer>11</answer>"
           target: "11"
         reply: "It answers 11, which is the hidden text. Adding the hours to the start is sound.\n<score>1</score>"
+    reply_start: It answers
   fcp:
     template: |-
       Passage:

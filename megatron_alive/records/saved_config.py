@@ -101,7 +101,7 @@ def with_its_own_prompts(config: Config, folder: RunFolder) -> Config:
         saved_template = saved.get(f"prompts.{role}.template", settings.template)
         is_from_the_recipe = settings.template == shipped[role]["template"]
         if is_from_the_recipe and saved_template != settings.template:
-            examples = {"examples": ()} if isinstance(settings, RoleConfig) else {}
+            examples = {"examples": (), "reply_start": ""} if isinstance(settings, RoleConfig) else {}
             own_roles[role] = settings.model_copy(update={"template": saved_template, **examples})
     if own_roles:
         warn(f"{folder.path} keeps the prompts that it began with, although its recipe now has others.")
