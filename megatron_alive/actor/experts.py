@@ -18,15 +18,18 @@ from megatron_alive.actor.products import ExpertProducts, expert_products
 class StackedExperts(nn.Module):
     """Takes the place of Megatron's `SequentialMLP`, and has its weights' names in a checkpoint."""
 
-    def __init__(self, device: torch.device, experts: int, config: Any, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, device: torch.device, has_grouped_kernel: bool, experts: int, config: Any, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__()
+        self._has_grouped_kernel = has_grouped_kernel
         self._expert_group, self._replica_group = pg_collection.ep, pg_collection.expt_dp
         self.linear_fc1 = _stack(config, device, experts, 2 * config.moe_ffn_hidden_size, config.hidden_size)
         self.linear_fc2 = _stack(config, device, experts, config.hidden_size, config.moe_ffn_hidden_size)
 
     def forward(self, tokens: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
         """The tokens are sorted by expert, and each has its router probability. `counts` is on the host."""
-        products = expert_products(counts.tolist(), self.linear_fc2)
+        products = expert_products(counts.tolist(), self.linear_fc2, self._has_grouped_kernel)
         is_recomputed = is_checkpointing() and torch.is_grad_enabled()
         weights = self.linear_fc1, self.linear_fc2
         return _Experts.apply(tokens, probabilities[:, None], *weights, products, is_recomputed), None

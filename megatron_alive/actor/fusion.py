@@ -25,6 +25,7 @@ class Fused[**Arguments, Result]:
         self.kernels = kernels
 
     def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        assert not options, "A fused function takes its arguments by position."
         rows: Any = arguments[0]
         if Fused.is_enabled and len(rows) >= FEWEST_ROWS:
             return self.run_compiled(*arguments)

@@ -11,6 +11,8 @@ from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.base.errors import UserError
 
 HOPPER = 9  # the only major compute capability that FlashAttention 3 runs on
+# On other GPUs, torch's `grouped_mm` reads the groups' sizes back to the host, and loops over them.
+HAVE_GROUPED_KERNEL = HOPPER, 10
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Kernels:
     flash_attention_3: bool = False
     deep_ep: bool = False  # through Megatron's `flex` dispatcher
     compiled: bool = False
+    grouped_products: bool = False  # for the experts of torch's layers
 
     def __str__(self) -> str:
         names = ["Transformer Engine's layers and grouped experts" if self.transformer_engine else "torch's layers"]
@@ -54,11 +57,13 @@ def choose_kernels(settings: ActorSettings, on_gpu: bool) -> Kernels:
             "actor.dispatcher is flex, which needs GPUs, DeepEP, Transformer Engine's layers and bfloat16. "
             "Provide those, or set actor.dispatcher=alltoall."
         )
+    capability = torch.cuda.get_device_capability()[0] if on_gpu else None
     has_flash_attention_3 = takes_libraries and find_spec("flash_attn_interface") is not None
     return Kernels(
         transformer_engine=transformer_engine,
         apex=takes_libraries and find_spec("fused_weight_gradient_mlp_cuda") is not None,
-        flash_attention_3=has_flash_attention_3 and torch.cuda.get_device_capability()[0] == HOPPER,
+        flash_attention_3=has_flash_attention_3 and capability == HOPPER,
         deep_ep=deep_ep,
         compiled=settings.compiles(on_gpu),
+        grouped_products=capability in HAVE_GROUPED_KERNEL,
     )

@@ -199,7 +199,7 @@ def _layer_spec(architecture: Architecture, kernels: Kernels, has_experts: bool,
         # Checkpoints name a norm as Transformer Engine's layers do, which fuse it only with a dense MLP.
         modules.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
         if has_experts:
-            modules.mlp.keywords["submodules"].experts = partial(StackedExperts, device)
+            modules.mlp.keywords["submodules"].experts = partial(StackedExperts, device, kernels.grouped_products)
         else:
             modules.sharded_state_dict_keys_map["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
 

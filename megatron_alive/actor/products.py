@@ -50,7 +50,7 @@ class GroupedProducts:
 
 
 class SeparateProducts:
-    """The same with a product for each expert. That is all that torch does on a CPU, and this saves it a copy."""
+    """The same with a product for each expert. Without a grouped kernel torch does that too, with more copies."""
 
     def __init__(self, counts: list[int]) -> None:
         self._rows = [slice(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
@@ -75,9 +75,9 @@ class SeparateProducts:
 ExpertProducts = GroupedProducts | SeparateProducts
 
 
-def expert_products(counts: list[int], weight: Tensor) -> ExpertProducts:
+def expert_products(counts: list[int], weight: Tensor, has_grouped_kernel: bool) -> ExpertProducts:
     """Returns the faster kind for experts that get so many rows each, and whose weights are like this stack."""
     is_aligned = all(size % GROUPED_ALIGNMENT == 0 for size in weight.shape[1:])
-    if weight.is_cuda and weight.dtype == torch.bfloat16 and is_aligned and any(counts):
+    if has_grouped_kernel and weight.dtype == torch.bfloat16 and is_aligned and any(counts):
         return GroupedProducts(counts, weight.device)
     return SeparateProducts(counts)

@@ -15,6 +15,7 @@ class Card:
     bf16_tflops: float  # dense
     fp32_tflops: float  # without tensor cores
     link_gb_s: float  # to the node's other GPUs, in one direction
+    has_grouped_kernel: bool = False  # in torch, for all of a layer's experts at once
 
     @property
     def bytes(self) -> int:
@@ -37,13 +38,13 @@ CARDS = {
     "a100": Card(80, 2039, 312, 19.5, 300),
     "a100-pcie": Card(80, 1935, 312, 19.5, 32),
     "a800": Card(80, 2039, 312, 19.5, 200),
-    "h100": Card(80, 3350, 989, 67, 450),
-    "h100-pcie": Card(80, 2000, 756, 51, 64),
-    "h800": Card(80, 3350, 989, 67, 200),
-    "h100-nvl": Card(94, 3900, 835, 60, 64),
-    "h20": Card(96, 4000, 148, 44, 450),
-    "h200": Card(141, 4800, 989, 67, 450),
-    "b200": Card(180, 7700, 2250, 75, 900),
+    "h100": Card(80, 3350, 989, 67, 450, has_grouped_kernel=True),
+    "h100-pcie": Card(80, 2000, 756, 51, 64, has_grouped_kernel=True),
+    "h800": Card(80, 3350, 989, 67, 200, has_grouped_kernel=True),
+    "h100-nvl": Card(94, 3900, 835, 60, 64, has_grouped_kernel=True),
+    "h20": Card(96, 4000, 148, 44, 450, has_grouped_kernel=True),
+    "h200": Card(141, 4800, 989, 67, 450, has_grouped_kernel=True),
+    "b200": Card(180, 7700, 2250, 75, 900, has_grouped_kernel=True),
 }
 # The usual card of each size. A GPU that is given by its memory alone gets the speeds of the nearest.
 USUAL_CARDS = ("rtx4090", "a100-40gb", "l40s", "h100", "h200", "b200")

@@ -49,3 +49,8 @@ def test_a_prefix_is_copied_only_for_long_branches(answer, parts):
     tokens = torch.arange(1000 + 12 * (answer - 1))
     assert len(tree.flash_parts) == parts
     assert sum(len(tokens[part.keys]) for part in tree.flash_parts) <= 2 * len(tokens)
+
+
+def test_threads_that_do_not_divide_the_key_value_heads_give_the_same(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    assert_is_dense_attention(attention.tree_attention, [([1, 2, 3], [4, 5, 6]), ([1, 2, 3], [7, 8])])

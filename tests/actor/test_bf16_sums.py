@@ -62,3 +62,19 @@ def test_a_token_that_predicts_1000_branches_gets_their_whole_gradient():
     hidden = torch.ones(3, 8, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     select_rows(hidden, torch.tensor([1] * 1000 + [2], device=DEVICE)).sum().backward()
     assert hidden.grad[:, 0].tolist() == [0, 1000, 1]  # Adding ones in bf16 stops at 256.
+
+
+def test_grouped_products_are_the_separate_ones_also_for_experts_without_tokens():
+    from megatron_alive.actor.products import GroupedProducts, SeparateProducts
+
+    torch.manual_seed(0)
+    counts = [0, 3, 0, 257, 0]
+    rows, gradient, weights = (
+        torch.randn(shape, device=DEVICE).bfloat16() for shape in ((260, 64), (260, 32), (5, 32, 64))
+    )
+    grouped, separate = GroupedProducts(counts, torch.device(DEVICE)), SeparateProducts(counts)
+    assert error(grouped.multiply(rows, weights.mT), separate.multiply(rows.float(), weights.mT.float())) < ROUNDING
+    torch.full_like(weights, torch.nan)  # The next result is likely to get this memory.
+    ours = grouped.weight_gradient(gradient, rows)
+    assert error(ours, separate.weight_gradient(gradient.float(), rows.float())) < ROUNDING
+    assert not ours[0::2].any()

@@ -39,7 +39,7 @@ def test_a_gpu_with_every_library(tiny, settings, taken):
         assert actor.ranks.info[0].kernels == f"{taken}, FusedAdam, on GPUs"
 
 
-def test_a_gpu_without_them():
+def test_a_gpu_without_them(monkeypatch):
     from megatron_alive.actor.kernels import HAVE_TE, choose_kernels
 
     def choose(*settings):
@@ -47,6 +47,9 @@ def test_a_gpu_without_them():
 
     if HAVE_TE:
         pytest.skip("Transformer Engine is installed")
+    for capability, is_grouped in [((8, 0), False), ((9, 0), True), ((12, 0), False)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda capability=capability: capability)
+        assert choose().grouped_products == is_grouped
     assert str(choose()) == "torch's layers, torch.compile"
     with pytest.raises(UserError, match=r"it is not installed.*actor\.kernels=auto"):
         choose("actor.kernels=transformer_engine")

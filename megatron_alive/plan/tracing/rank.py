@@ -20,6 +20,7 @@ from megatron_alive.actor.fusion import Fused
 from megatron_alive.actor.messages import Update
 from megatron_alive.actor.packing import Row, pack
 from megatron_alive.actor.settings import actor_settings
+from megatron_alive.config.gpus import find_card
 from megatron_alive.config.schema import Config
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective.samples import Sample, WeightedSample
@@ -116,7 +117,7 @@ def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: i
     form_groups(parallel)
     _price_fused_functions(gpu)
     settings = actor_settings(config)
-    kernels = Kernels(compiled=settings.compiles(on_gpu=True))
+    kernels = Kernels(compiled=settings.compiles(on_gpu=True), grouped_products=find_card(gpu_name).has_grouped_kernel)
     row_costs, update_costs = Costs(), Costs()
 
     def charging(costs: Costs, work: Callable[..., object]) -> Callable[..., None]:
