@@ -1,6 +1,7 @@
 """Rewards and matchers that ship with the package. Name one in a setting, or call it from your own."""
 
 import asyncio
+import math
 
 from megatron_alive.evaluation.formulas import same_formula
 from megatron_alive.selfplay.own_rewards import Solution, Task
@@ -20,3 +21,23 @@ def length_penalty(output: Solution | Task, free_share: float = 0.5, weight: flo
 async def math_verify(answer: str, target: str) -> bool:
     """Tells whether two formulas or numbers are equal, as the judge of MATH-500 does."""
     return await asyncio.to_thread(same_formula, answer, target)
+
+
+def spice(task: Task) -> float:
+    """Returns SPICE's reward for a task: 1 where half of its solutions match, and less the less they vary."""
+    if task.invalid:
+        return -0.1
+    variance = task.accuracy * (1 - task.accuracy)
+    return math.exp(-((variance - 0.25) ** 2) / 0.02)
+
+
+def uncertainty(task: Task) -> float:
+    """Returns R-Zero's reward for a task, which is highest where half of the answers agree."""
+    if task.invalid:
+        return -1.0
+    return min(task.accuracy, 1 - task.accuracy)
+
+
+def match_and_format(solution: Solution) -> dict[str, float]:
+    """Returns R-Zero's reward for a solution. Its format is right if an answer can be read from it."""
+    return {"match": 0.9 * solution.match, "format": 0.1 * (solution.answer is not None)}

@@ -1,4 +1,4 @@
-# w/o Reviewer, and the PretrainZero-style baseline: exact match is the only reward.
+# w/o Reviewer: exact match is the only reward.
 selfplay:
   reviewer: none
 objective:

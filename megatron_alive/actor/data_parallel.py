@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +54,18 @@ def shard_updates(
     with ThreadPoolExecutor() as threads:
         by_update = list(threads.map(shard, range(len(updates)), updates))
     return [list(own) for own in zip(*by_update, strict=True)]
+
+
+def shard_hinted(
+    items: Sequence[WeightedSample], settings: ActorSettings, architecture: Architecture
+) -> list[list[Row]]:
+    """Packs each response after its hinted prompt. Returns each data-parallel rank's rows."""
+    hinted = []
+    for item in items:
+        assert item.sample.hinted_prompt_ids is not None
+        hinted.append(replace(item, sample=replace(item.sample, prompt_ids=item.sample.hinted_prompt_ids)))
+    parallel = settings.parallel
+    return pack(hinted, settings.row_tokens, parallel.data, parallel.tensor, _attention_span(architecture))
 
 
 def _skippable_passes(update: int, settings: ActorSettings) -> int:

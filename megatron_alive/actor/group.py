@@ -1,14 +1,17 @@
 """The driver's handle on one model's ranks. Each method is a command that all of them carry out together."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from megatron_alive.actor.data_parallel import UpdateResult, merge_results, shard_updates
+import numpy as np
+
+from megatron_alive.actor.data_parallel import UpdateResult, merge_results, shard_hinted, shard_updates
 from megatron_alive.actor.messages import RankInfo, Recomputation
 from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.objective.samples import WeightedSample
+from megatron_alive.objective.samples import Logprobs, WeightedSample
 from megatron_alive.rollout.request import Destination
 
 
@@ -50,11 +53,26 @@ class RankGroup:
 
         With a folder for `profiles`, each rank writes torch's profile of all this there.
         """
+        if hinted := [item for update in updates for item in update if item.sample.hinted_prompt_ids is not None]:
+            scored = self._slow_logprobs(hinted)
+            updates = [[replace(item, slow_logprobs=scored.get(id(item))) for item in update] for update in updates]
         sharded = shard_updates(updates, self._settings, self._architecture, importance_weights)
         arguments = [(sharded[rank.data_rank], learning_rate, profiles) for rank in self.info]
         replies = zip(*self._connections.call_each("step", arguments), strict=True)
         shares = zip(*sharded, strict=True)
         return [merge_results(*update, self._architecture) for update in zip(shares, replies, strict=True)]
+
+    def _slow_logprobs(self, hinted: Sequence[WeightedSample]) -> dict[int, Logprobs]:
+        """Returns the slow copy's scores by each item's `id`. Its rows are other ones, and so on other ranks."""
+        rows_by_rank = shard_hinted(hinted, self._settings, self._architecture)
+        rows = [rows_by_rank[rank.data_rank] for rank in self.info]
+        replies = self._connections.call_each("slow_logprobs", [(own,) for own in rows])
+        scored: dict[int, Logprobs] = {}
+        for own_rows, reply in zip(rows, replies, strict=True):
+            for row, logprobs in zip(own_rows, reply, strict=False):  # An earlier pipeline stage replies with none.
+                by_sequence = np.split(logprobs, row.lengths.cumsum())[:-1]
+                scored |= {id(hinted[number]): own for number, own in zip(row.numbers, by_sequence, strict=True)}
+        return scored
 
     def publish(self, destination: Destination, version: str) -> dict[str, str]:
         """Sends the weights to the servers. Returns the reason for each server that did not take them."""

@@ -100,9 +100,15 @@ class Microbatch:
             ratios = losses.token_ratios(present, old)
         gain, clipped = losses.surrogate(ratios, advantages, settings.clip_low, settings.clip_high)
         policy_loss = -gain
+        slow = None
+        if settings.slow_rate is not None:
+            slow = self._tensor(row.slow_logprobs)
+            is_distilled = ~slow.isnan()
+            slow = torch.where(is_distilled, slow, present.detach())
+            policy_loss = torch.where(is_distilled, losses.self_distillation(present, old, slow), policy_loss)
         kl = None
         if self.reference is not None:
-            kl = losses.kl_estimate(present, torch.where(is_policy, self.reference, old))
+            kl = losses.kl_estimate(present, torch.where(is_policy, self.reference, old), settings.kl_cap)
             policy_loss = policy_loss + self._per_token(row.kl) * kl
         if importance_weights:
             policy_loss = policy_loss * losses.importance_weights(old, sampler)
@@ -120,6 +126,8 @@ class Microbatch:
         if kl is not None:
             for index in np.unique(name_of_sequence[row.kl > 0]).tolist():
                 sums[f"kl/{names[index]}"] = torch.where(name_of_token == index, kl.detach(), 0)
+        if slow is not None:
+            sums["slow_kl"] = present.detach() - slow
         if is_masked is not None:
             sums["masked"] = is_masked
         sums |= {

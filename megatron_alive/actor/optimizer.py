@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_alive.config import schema
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+SLOW = "slow"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class ParameterState:
 
     start: int
     end: int
-    tensors: dict[str, Tensor]  # the master weights, as `param`, and Adam's moments
+    tensors: dict[str, Tensor]  # the master weights, as `param`, Adam's moments, and any slow copy
 
 
 class Optimizer:
@@ -77,6 +78,17 @@ class Optimizer:
             self._megatron.step()
             self.updates += 1
         return norm
+
+    def restart_slow_copy(self) -> None:
+        """Starts a moving average of the master weights. It is sharded, saved and offloaded as Adam's moments are."""
+        for state in self.state.values():
+            if SLOW not in state.tensors:
+                state.tensors[SLOW] = torch.empty_like(state.tensors["param"])
+            state.tensors[SLOW].copy_(state.tensors["param"])
+
+    def move_slow_copy(self, rate: float) -> None:
+        for state in self.state.values():
+            state.tensors[SLOW].lerp_(state.tensors["param"], rate)
 
     def adopt_weights(self) -> None:
         """Copies the model's weights into the master weights. Call it after setting them from outside."""

@@ -29,7 +29,9 @@ class Row:
     sources: Ids  # the token of the row that predicts it
     labels: Ids
     sampler_logprobs: Logprobs  # NaN where there is none
+    slow_logprobs: Logprobs  # likewise
     # For each sequence:
+    numbers: tuple[int, ...]  # its place among the samples that were packed
     lengths: Ids
     has_policy_loss: NDArray[np.bool_]  # or else the loss is a plain likelihood
     loss_weights: Logprobs
@@ -40,6 +42,7 @@ class Row:
 
 @dataclass(frozen=True)
 class _Sequence:
+    number: int
     item: WeightedSample
     inputs: Ids  # the last response token predicts nothing, so it is no input
     shared: int  # how many inputs it has in common with the sequence before it
@@ -101,7 +104,7 @@ def _in_tree_order(items: Sequence[WeightedSample], with_routes: bool) -> list[_
     shared = [_common_prefix(*pair) for pair in pairwise([np.zeros(0, np.int32), *inputs])]
     sampled = [item.sample.routes if with_routes else None for item in items]
     routes = agreed_routes(list(map(len, inputs)), shared, sampled)
-    return list(map(_Sequence, items, inputs, shared, routes))
+    return list(map(_Sequence, order, items, inputs, shared, routes))
 
 
 def _common_prefix(first: Ids, second: Ids) -> int:
@@ -150,10 +153,7 @@ def _row(group: Sequence[_Sequence], multiple: int) -> Row:
 
     items = [sequence.item for sequence in group]
     samples = [item.sample for item in items]
-    sampler = [
-        np.full(len(sample.response_ids), np.nan) if sample.sampler_logprobs is None else sample.sampler_logprobs
-        for sample in samples
-    ]
+    lengths = [len(sample.response_ids) for sample in samples]
     return Row(
         tokens=tokens,
         positions=positions,
@@ -161,11 +161,18 @@ def _row(group: Sequence[_Sequence], multiple: int) -> Row:
         routes=row_routes([sequence.routes for sequence in group], shared, padded),
         sources=np.concatenate([np.zeros(0, np.int32), *sources]),
         labels=np.concatenate([np.zeros(0, np.int32), *(sample.response_ids for sample in samples)]),
-        sampler_logprobs=np.concatenate([np.zeros(0), *sampler]).astype(np.float32),
-        lengths=np.array([len(sample.response_ids) for sample in samples], np.int32),
+        sampler_logprobs=_joined([sample.sampler_logprobs for sample in samples], lengths),
+        slow_logprobs=_joined([item.slow_logprobs for item in items], lengths),
+        numbers=tuple(sequence.number for sequence in group),
+        lengths=np.array(lengths, np.int32),
         has_policy_loss=np.array([item.has_policy_loss for item in items], np.bool_),
         loss_names=tuple(sample.term for sample in samples),
         loss_weights=np.array([item.loss_weight for item in items], np.float32),
         advantages=np.array([sample.advantage or 0.0 for sample in samples], np.float32),
         kl=np.array([item.kl for item in items], np.float32),
     )
+
+
+def _joined(by_sequence: Sequence[Logprobs | None], lengths: Sequence[int]) -> Logprobs:
+    filled = [np.full(size, np.nan) if own is None else own for own, size in zip(by_sequence, lengths, strict=True)]
+    return np.concatenate([np.zeros(0), *filled]).astype(np.float32)

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_alive.actor.optimizer import Optimizer
+from megatron_alive.actor.optimizer import SLOW, Optimizer
 from megatron_alive.actor.shards import Shard, Shards
 from megatron_alive.checkpoint.distributed import Chunk, MegatronReader, write_chunks, write_metadata
 
@@ -32,17 +32,28 @@ def save_checkpoint(
 
 
 def load_checkpoint(folder: Path, shards: Shards, optimizer: Optimizer, updates: int | None) -> None:
-    """Reads the weights, and the optimizer's state after so many `updates`. With None, it reads only the weights."""
+    """Reads the weights, and the optimizer's state after so many `updates`. With None, it reads only the weights.
+
+    A slow copy that the checkpoint lacks, as in a branch that takes up SDPO, starts from its weights.
+    """
+    reader = MegatronReader(folder)
+    reads_slow_copy = updates is not None and any(key.startswith(_prefix(SLOW)) for key in reader.shapes())
     chunks: list[Chunk] = []
     for shard in shards.held:
         chunks += _rectangles(shard, shard.parameter.detach().view(-1), 0)
         if updates is not None:
             chunks += _optimizer_chunks(shard, optimizer, Tensor.detach)
-    MegatronReader(folder).fill(chunks)
+    reader.fill([chunk for chunk in chunks if reads_slow_copy or chunk.prefix != _prefix(SLOW)])
     if updates is None:
         optimizer.adopt_weights()
     else:
         optimizer.set_updates(updates)
+    if not reads_slow_copy and any(SLOW in state.tensors for state in optimizer.state.values()):
+        optimizer.restart_slow_copy()
+
+
+def _prefix(state_name: str) -> str:
+    return f"optimizer.state.{state_name}."
 
 
 def _chunks_to_save(shards: Shards, optimizer: Optimizer, with_optimizer: bool, readable: Readable) -> Iterator[Chunk]:
@@ -61,7 +72,7 @@ def _chunks_to_save(shards: Shards, optimizer: Optimizer, with_optimizer: bool, 
 def _optimizer_chunks(shard: Shard, optimizer: Optimizer, readable: Readable) -> Iterator[Chunk]:
     if state := optimizer.state.get(shard.parameter):
         for name, flat in state.tensors.items():
-            yield from _rectangles(shard, readable(flat), state.start, prefix=f"optimizer.state.{name}.")
+            yield from _rectangles(shard, readable(flat), state.start, _prefix(name))
 
 
 def _rectangles(shard: Shard, flat: Tensor, start: int, prefix: str = "") -> Iterator[Chunk]:

@@ -1,4 +1,4 @@
-"""All that a rank is told about the run. It knows two kinds of loss, and nothing of ALIVE's roles."""
+"""All that a rank is told about the run. It knows the kinds of loss, and nothing of ALIVE's roles."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,6 +17,8 @@ class LossSettings:
     token_band: tuple[float, float] | None
     sequence_band: tuple[float, float] | None
     has_kl: bool  # some samples have a KL term, so the starting weights must be kept
+    kl_cap: float | None
+    slow_rate: float | None  # at which a slow copy follows the weights, if there is one
     load_balancing: float
 
 
@@ -54,6 +56,8 @@ def actor_settings(config: Config) -> ActorSettings:
         token_band=objective.token_band,
         sequence_band=objective.sequence_band,
         has_kl=objective.has_kl,
+        kl_cap=objective.kl_cap,
+        slow_rate=objective.slow_rate if objective.has_slow_copy else None,
         load_balancing=objective.load_balancing,
     )
     return ActorSettings(

@@ -22,12 +22,14 @@ from megatron_alive.actor.messages import RankUpdate, Recomputation, Update
 from megatron_alive.actor.microbatch import Microbatch, Sums
 from megatron_alive.actor.model import build_model
 from megatron_alive.actor.offloading import Offloading
-from megatron_alive.actor.optimizer import Optimizer
+from megatron_alive.actor.optimizer import SLOW, Optimizer
+from megatron_alive.actor.packing import Row
 from megatron_alive.actor.rotary import RotaryEmbedding
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.actor.shards import model_shards
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.tensors import Read
+from megatron_alive.objective.samples import Logprobs
 
 # Takes a micro-batch and its log-probabilities on the last pipeline stage, and returns its loss.
 LossFunction = Callable[[Microbatch, Tensor], Tensor]
@@ -56,6 +58,8 @@ class Trainer:
             self.shards = self.saved_shards = model_shards(self.gpt, architecture)
         self.shards.load(read)
         self.optimizer = Optimizer(settings.optimizer, self.model)
+        if settings.loss.slow_rate is not None:
+            self.optimizer.restart_slow_copy()
         # KL needs the starting weights, but no second model. Unless they are frozen, they wait on the host.
         self._starting_weights = self._copy_weights() if settings.loss.has_kl and not self._adapters else []
 
@@ -79,7 +83,16 @@ class Trainer:
             self._update(batches, update, learning_rate) for batches, update in zip(by_update, updates, strict=True)
         ]
         self.model.gather_weights()
+        if self._settings.loss.slow_rate is not None:
+            self.optimizer.move_slow_copy(self._settings.loss.slow_rate)
         return results
+
+    def slow_logprobs(self, rows: Sequence[Row]) -> list[Logprobs]:
+        """Returns each row's log-probabilities under the slow copy. Only the last pipeline stage has any."""
+        batches = [Microbatch(row, self._device) for row in rows]
+        with self._using_slow_copy():
+            self._record_logprobs("reference", batches, keep_experts=False)
+        return [batch.reference.cpu().numpy() for batch in batches if batch.reference is not None]
 
     def _update(self, batches: list[Microbatch], update: Update, learning_rate: float) -> RankUpdate:
         sums_by_row: list[Sums] = []
@@ -165,6 +178,22 @@ class Trainer:
         yield
         for parameter, own in zip(self.gpt.parameters(), present, strict=True):
             parameter.detach().copy_(own)
+
+    @contextmanager
+    def _using_slow_copy(self) -> Iterator[None]:
+        """Each rank puts its shard of the slow copy in place of its shard of the weights, and all gather those."""
+        states = self.optimizer.state
+        shards = [parameter.detach().view(-1)[state.start : state.end] for parameter, state in states.items()]
+        present = [shard.to("cpu", copy=True) for shard in shards]
+
+        def use(values: list[Tensor]) -> None:
+            for shard, own in zip(shards, values, strict=True):
+                shard.copy_(own)
+            self.model.start_param_sync(force_sync=True)
+
+        use([state.tensors[SLOW] for state in states.values()])
+        yield
+        use(present)
 
     def offloading(self, on_gpu: bool) -> Offloading:
         """Returns the means to move this rank's state off its GPU. An optimizer on the host has none there."""

@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
 from megatron_alive.actor.kernels import choose_kernels
 from megatron_alive.actor.messages import RankInfo, RankUpdate, Recomputation, Update
+from megatron_alive.actor.packing import Row
 from megatron_alive.actor.saving import load_checkpoint, save_checkpoint
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.actor.shared_buckets import SharedBuckets
@@ -31,6 +32,7 @@ from megatron_alive.config.schema import ParallelConfig
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.table import served_shapes
 from megatron_alive.models.tensors import buckets, served_tensors, stored_tensors
+from megatron_alive.objective.samples import Logprobs
 from megatron_alive.process.sharing import weights_can_stay
 from megatron_alive.rollout.publish import Publisher
 from megatron_alive.rollout.request import Destination
@@ -120,6 +122,9 @@ class Worker:
             profiles.mkdir(parents=True, exist_ok=True)
             profile.export_chrome_trace(str(profiles / f"rank_{dist.get_rank()}.json.gz"))
         return results
+
+    def slow_logprobs(self, rows: list[Row]) -> list[Logprobs]:
+        return self._trainer.slow_logprobs(rows)
 
     def publish(self, destination: Destination, version: str) -> dict[str, str]:
         shards, handles = self._trainer.shards, {}

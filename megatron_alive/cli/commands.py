@@ -209,11 +209,10 @@ def prepare(arguments: Namespace) -> None:
     from megatron_alive.driver.preflight import preflight
 
     inputs = preflight(*read_config(arguments.settings))
-    documents = sum(index.summary.documents for index in inputs.corpus.indexes) if inputs.corpus else 0
-    say(
-        f"The model is in {inputs.policy.folder}, and the corpus has {documents:,} documents. "
-        "A job can now run offline."
-    )
+    corpus = "the run reads no corpus"
+    if inputs.corpus:
+        corpus = f"the corpus has {sum(index.summary.documents for index in inputs.corpus.indexes):,} documents"
+    say(f"The model is in {inputs.policy.folder}, and {corpus}. A job can now run offline.")
 
 
 def launch(arguments: Namespace) -> int:

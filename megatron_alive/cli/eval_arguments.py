@@ -14,7 +14,9 @@ from megatron_alive.evaluation.exposure import run_around
 from megatron_alive.records.saved_config import read_saved_settings
 
 # An evaluation takes these from the run that trained its model.
-TRAINED_SETTINGS = ("prompts.style", "prompts.thinking", "model.dtype", "model.float32_head")
+TRAINED_SETTINGS = (
+    "prompts.style", "prompts.thinking", "prompts.fcp.prefix", "model.dtype", "model.float32_head", "eval.feedback",
+)  # fmt: skip
 # Held-out masks also take those that begin so, and the run's corpus.
 MASK_SETTINGS = (
     "prompts.", "data.max_tokens", "selfplay.mask", "selfplay.max_masked_share", "selfplay.case_sensitive",
@@ -143,6 +145,8 @@ def _masks_as_in_training(saved: Values, stated: Values) -> Values:
         values.pop("data.sources", None)
     if saved.get("selfplay.constructor") == "questions":  # No other constructor has a part in the masks.
         values["selfplay.constructor"] = "questions"
+    if saved.get("selfplay.task") == "problem":  # Its constructor's template is valid only so.
+        values["selfplay.task"] = "problem"
     kept = {key: value for key, value in overlaid(values, stated).items() if key not in stated and value is not None}
     # These become overrides, and the run's pattern among them would end the examples of a recipe.
     return kept | {key: value for key, value in stated.items() if key.endswith((".examples", ".reply_start"))}

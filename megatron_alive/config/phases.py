@@ -22,9 +22,20 @@ def warmup_steps(config: Config) -> int:
 def phase(config: Config, step: int) -> Phase:
     """Returns the reviewer and the loss terms of a step, counted from 1."""
     if step > warmup_steps(config):
-        return Phase(step, config.selfplay.reviewer, main_terms(config))
+        terms = _terms_in_turn(main_terms(config), config.objective.turns, step - warmup_steps(config))
+        return Phase(step, config.selfplay.reviewer, terms)
     others = main_terms(config) if config.teacher.warmup_trains == "all" else frozenset()
     return Phase(step, "teacher", others | {"distill"})
+
+
+def _terms_in_turn(terms: frozenset[str], turns: tuple[int, int] | None, step: int) -> frozenset[str]:
+    """Returns those of the terms whose turn it is, so many steps after the warm-up."""
+    if turns is None:
+        return terms
+    constructor_steps, other_steps = turns
+    if (step - 1) % (constructor_steps + other_steps) < constructor_steps:
+        return terms & {"constructor"}
+    return terms - {"constructor"}
 
 
 def main_terms(config: Config) -> frozenset[str]:
@@ -36,5 +47,6 @@ def main_terms(config: Config) -> frozenset[str]:
         "fcp": selfplay.reviewer != "none",
         "distill": selfplay.reviewer == "teacher",
         "sft": True,
+        "sdpo": selfplay.solver == "policy",
     }
     return frozenset(term for term in config.objective.terms if possible[term])

@@ -9,7 +9,7 @@ import regex
 from megatron_alive.config.benchmarks import benchmark_problems
 from megatron_alive.config.phases import main_terms, warmup_steps
 from megatron_alive.config.schema import Config, DataConfig, EvalConfig, PromptsConfig, RoleConfig, SourceConfig
-from megatron_alive.text.templates import COLUMN_FIELD, FIELDS, parse, template_problems
+from megatron_alive.text.templates import COLUMN_FIELD, FIELDS, HINTS, parse, template_problems
 
 CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
 # The settings of `selfplay` that take either one of these names or a user's function.
@@ -29,6 +29,7 @@ def broken_rules(config: Config) -> Iterator[str]:
     updates = config.objective.updates_per_step
     yield from _source_rules(config.data, config.selfplay.cuts_documents)
     yield from _role_rules(config)
+    yield from _problem_rules(config)
     yield from _endpoint_rules(config)
     if selfplay.documents_per_step % updates:
         yield (
@@ -39,7 +40,7 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "selfplay.mask is only white space, so the solver could not see it."
     if not all(map(is_server_address, config.rollout.urls + config.constructor.urls)):
         yield "rollout.urls must be addresses like http://host:port, without a password or query: the key is ALIVE_KEY."
-    yield from prompt_problems(config.prompts)
+    yield from prompt_problems(config.prompts, selfplay.task)
     yield from _eval_rules(config.eval)
     if config.run.tokens and (config.optimizer.schedule != "constant" or selfplay.solver == "given"):
         yield "run.tokens needs a run that generates, at a constant rate: a schedule has to know the last step."
@@ -99,6 +100,17 @@ def _role_rules(config: Config) -> Iterator[str]:
         yield f"objective.terms is {list(config.objective.terms)}, but the chosen roles give samples for none of them."
     if selfplay.constructor == "decoupled" and "constructor" not in terms:
         yield "selfplay.constructor is decoupled, but objective.terms would never train it. Use frozen."
+    if config.objective.turns and not ("constructor" in terms and len(terms) > 1):
+        yield "objective.turns is set, but the run does not train both the constructor term and another."
+
+
+def _problem_rules(config: Config) -> Iterator[str]:
+    selfplay = config.selfplay
+    if selfplay.task == "problem" and selfplay.constructor not in ("policy", "frozen", "decoupled"):
+        yield "selfplay.task is problem, which needs selfplay.constructor to be policy, frozen or decoupled."
+    lowest, highest = selfplay.agreement
+    if not any(lowest <= votes / selfplay.votes <= highest for votes in range(1, min(selfplay.votes, 10**4) + 1)):
+        yield f"selfplay.agreement is [{lowest}, {highest}], but no number of the {selfplay.votes} votes is within it."
 
 
 def _endpoint_rules(config: Config) -> Iterator[str]:
@@ -137,15 +149,22 @@ def missing_endpoints(config: Config) -> Iterator[str]:
         yield "selfplay.constructor is external, so it needs constructor.url and constructor.model."
 
 
-def prompt_problems(prompts: PromptsConfig) -> Iterator[str]:
+def prompt_problems(prompts: PromptsConfig, task: str) -> Iterator[str]:
     """Yields what is wrong with the fields of each template, and with the patterns that read the outputs."""
     yield from template_problems("prompts.plain_format", prompts.plain_format, required=("prompt",), optional=())
     yield from template_problems("prompts.question", prompts.question, required=("question",), optional=("mask",))
     yield from template_problems(
         "prompts.given_solution", prompts.given_solution, required=(), optional=("solution", "answer")
     )
+    yield from template_problems("prompts.fcp.prefix", prompts.fcp.prefix, required=("critique",), optional=())
+    for hint, field in HINTS.items():
+        yield from template_problems(f"prompts.{hint}", getattr(prompts, hint), required=(field,), optional=())
     for name, (required, optional) in FIELDS.items():
         role = getattr(prompts, name)
+        if name == "constructor" and task == "problem":
+            if any(piece.field for piece in parse(role.template)):
+                yield "prompts.constructor.template has a field, but with selfplay.task=problem there is no document."
+            required, optional = (), required
         yield from template_problems(f"prompts.{name}.template", role.template, required, optional)
         if isinstance(role, RoleConfig):
             try:

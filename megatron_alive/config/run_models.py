@@ -63,4 +63,6 @@ def _constructor(config: Config, terms: frozenset[str]) -> RunModel:
     own = config.constructor
     config = config.changed("model", path=own.path or config.model.path)
     config = config.changed("rollout", servers=own.servers, urls=own.urls)
+    if config.objective.has_slow_copy:  # Only the policy needs one.
+        config = config.changed("objective", terms=tuple(term for term in config.objective.terms if term != "sdpo"))
     return RunModel(CONSTRUCTOR, "constructor", config.changed("selfplay", constructor="policy"), terms)

@@ -10,12 +10,14 @@ from pydantic_core import PydanticCustomError
 from megatron_alive.config.gpus import as_gigabytes, standard_name
 from megatron_alive.models.adapters import Lora, Target
 from megatron_alive.text import default_prompts
+from megatron_alive.text.templates import HINTS
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Band = tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]]
 Name = Annotated[str, Field(min_length=1)]
@@ -29,7 +31,7 @@ USUAL_TEMPERATURE = 1.0
 # The paper's (clip_low, clip_high) for each algorithm.
 PAPER_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
 Gpu = Annotated[str, BeforeValidator(standard_name)]
-Term = Literal["constructor", "solver", "fcp", "distill", "sft"]
+Term = Literal["constructor", "solver", "fcp", "distill", "sft", "sdpo"]
 
 
 class Section(BaseModel):
@@ -133,6 +135,14 @@ class SelfPlayConfig(Section):
     trains separately, and `external` is a model behind an API; the `constructor` section sets these up.
     `module:function` names your own task source.
     """
+    task: Literal["span", "problem"] = "span"
+    """What a constructor writes. A `span` is hidden in a document, and is the target. A `problem` needs no corpus, and
+    its target is the answer that the solver [gives most often](rivals.md#r-zero).
+    """
+    votes: Annotated[int, Field(ge=2)] = 10
+    """How many answers are sampled to find a problem's target. They are not trained on."""
+    agreement: tuple[Fraction, Fraction] = (0.3, 0.8)
+    """A problem gets solutions to train on only if its target's fraction of the votes is within these two bounds."""
     solver: Literal["policy", "given"] = "policy"
     """Who solves the tasks. `policy` samples from the model being trained. `given` takes each fixed question's own
     solution from the corpus, and so needs no server.
@@ -153,6 +163,14 @@ class SelfPlayConfig(Section):
     """A task's reward: `paper` for 1 minus its accuracy, and 0 if nothing solved it, or [your own](rewards.md)
     `module:function`, which takes a task and returns a number or a dict of named parts.
     """
+    repeat_penalty: NonNegative = 0.0
+    """A task's reward is lowered by this times the [fraction of tasks that are like it](guards.md)."""
+    hide_target_from_fcp: bool = False
+    """Masks the target in the critique of FCP's prompt, so that the model cannot learn to copy it from there."""
+    shuffle_reviews: bool = False
+    """Shuffles the reviews at random among each task's solutions. This is a control, whose reviews tell nothing."""
+    feedback: str = ""
+    """A positive critique under which solutions are sampled. They then get FCP's prompt instead of the solver's."""
     random_words: Count = 5
     """The longest span that the `random` constructor hides, in words. In a script without spaces, each character counts
     as a word.
@@ -169,6 +187,8 @@ class SelfPlayConfig(Section):
     """The largest fraction of a document's characters that a task may hide. A span whose occurrences together cover
     more makes the task invalid.
     """
+    max_occurrences: Whole = 0
+    """A span that occurs more often than this in its document makes the task invalid. 0 means no limit."""
     case_sensitive: bool | None = None
     """Whether exact match tells upper case from lower case. If unset, it does so only for records whose
     [columns](corpora.md#columns) are those of a code dataset.
@@ -288,6 +308,10 @@ class FeedbackConfig(Section):
     solution's critique. It has the fields of the solver's template, and also `{critique}`. Training computes any prefix
     that it shares with the solver's prompt only once.
     """
+    feedback_first: bool = False
+    """Makes FCP's prompt `prefix` and then the solver's template, in place of `template`."""
+    prefix: Name = "<EF>{critique}</EF>\n"
+    """What precedes the solver's template with `feedback_first`, and a benchmark's question with `eval.feedback`."""
 
 
 class PromptsConfig(Section):
@@ -315,17 +339,38 @@ class PromptsConfig(Section):
     """The template that turns a record's own solution into the response to train on, when `selfplay.solver` is `given`.
     """
 
-    def responder(self, role: str) -> RoleConfig:
-        """Returns the settings for a role's response. FCP's response is a solution, so it gets the solver's."""
-        return getattr(self, "solver" if role == "fcp" else role)
+    solution_hint: Name = "\n\nThis solution is right:\n{solution}\n\nNow give your own."
+    """What follows the solver's template for the `sdpo` term's slow copy, if another solution of the task matches."""
+    critique_hint: Name = "\n\nAn earlier attempt got this review:\n{critique}\n\nNow give a right solution."
+    """What follows it if no other solution matches, but this one has a critique."""
+
+    def template(self, prompt: str) -> str:
+        """Returns the template of a role's prompt, of FCP's, or of the solver's with one of the two hints."""
+        if prompt in HINTS:
+            return self.solver.template + getattr(self, prompt)
+        if prompt == "fcp" and self.fcp.feedback_first:
+            return self.fcp.prefix + self.solver.template
+        return getattr(self, prompt).template
+
+    def responder(self, prompt: str) -> RoleConfig:
+        """Returns the settings for the response to a prompt. After FCP's, or a hint, that is a solution."""
+        return getattr(self, "solver" if prompt == "fcp" or prompt in HINTS else prompt)
 
 
 class ObjectiveConfig(Section):
     terms: tuple[Term, ...] = ("constructor", "solver", "fcp")
     """The loss terms that self-play trains. `constructor` and `solver` are the policy-gradient losses of those roles.
-    The others are likelihood losses: `fcp` on each solution given its critique, `distill` on the teacher's reviews, and
-    `sft` on the solutions that match their target.
+    Three are likelihood losses: `fcp` on each solution given its critique, `distill` on the teacher's reviews, and
+    `sft` on the solutions that match their target. `sdpo` is [self-distillation](rivals.md#sdpo-judge).
     """
+    turns: tuple[Count, Count] | None = None
+    """Trains the `constructor` term alone for the first number of steps, then the other terms for the second, and so
+    on. If unset, all terms train in every step.
+    """
+    divide_by_deviation: bool = True
+    """Divides a group's advantages by the standard deviation of its rewards. Dr. GRPO and SPICE do not."""
+    drop_unsolved: bool = False
+    """Drops a task's solutions from the `solver` term if none of them matches."""
     algorithm: Literal["grpo", "gspo"] = "grpo"
     """The policy-gradient loss. GRPO has one probability ratio for each token, and GSPO has one for each sequence."""
     clip_low: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -350,6 +395,11 @@ class ObjectiveConfig(Section):
     """The coefficient of the KL penalty to the starting weights on the constructor's outputs (α)."""
     solver_kl: NonNegative = 0.0
     """The coefficient of the KL penalty to the starting weights on the solver's outputs (β)."""
+    kl_cap: Positive | None = None
+    """The most that one token's KL estimate counts, such as verl's 10. A token beyond it gets no gradient from KL."""
+    slow_rate: Fraction = 0.01
+    """After each step, the `sdpo` term's slow copy of the weights moves this fraction of the way to the present ones.
+    """
     importance_weights: bool = False
     """Corrects for the gap between vLLM's and the trainer's probabilities by truncated importance sampling. Each
     token's policy loss is multiplied by min(exp(old − sampler), 2), where old is the trainer's log-probability at the
@@ -382,6 +432,10 @@ class ObjectiveConfig(Section):
     @property
     def has_kl(self) -> bool:
         return bool(self.constructor_kl or self.solver_kl)
+
+    @property
+    def has_slow_copy(self) -> bool:
+        return "sdpo" in self.terms
 
     @property
     def clips(self) -> tuple[float, float]:
@@ -669,6 +723,10 @@ class EvalConfig(Section):
     max_tokens: Count = 4096
     """The most tokens in an answer to a benchmark's question. Held-out spans use `prompts.solver.max_tokens` instead.
     """
+    feedback: str = ""
+    """A positive critique on which every answer is conditioned, as a model that was trained by FCP alone needs.
+    Held-out masks then get FCP's prompt, and a benchmark's question follows `prompts.fcp.prefix`.
+    """
     base: str = ""
     """A model for `alive eval` to compare with. It is the same as that command's `--base`."""
 
@@ -780,6 +838,11 @@ class Config(Section):
     def generates(self) -> bool:
         """Returns whether the run generates anything, and so needs servers."""
         return not self.run.replay and (self.selfplay.solver == "policy" or self.eval.is_wanted)
+
+    @property
+    def reads_corpus(self) -> bool:
+        """Returns whether self-play, or else the held-out masks, need documents."""
+        return self.selfplay.task == "span" or bool(self.eval.heldout_documents)
 
     @property
     def teacher_template(self) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_alive.actor.data_parallel import UpdateResult
 from megatron_alive.actor.group import RankGroup
-from megatron_alive.base.errors import RunError
+from megatron_alive.base.errors import RunError, UserError
 from megatron_alive.base.terminal import say
 from megatron_alive.config.schema import Config, ObjectiveConfig, OptimizerConfig
 from megatron_alive.models.architecture import Architecture
@@ -59,6 +59,8 @@ class Actor:
 
     def train(self, samples: Sequence[Sample], step: int) -> Metrics:
         """Makes all the updates of a step."""
+        if not self._objective.has_slow_copy and any(sample.term == "sdpo" for sample in samples):
+            raise UserError(f"Step {step} has sdpo samples, which need a slow copy. Add sdpo to objective.terms.")
         updates = split_into_updates(samples, self._objective)
         learning_rate = self._optimizer.rate(step, self._steps)
         # The samples say how far they lag, so that a replay corrects for it exactly where the live run did.
@@ -80,6 +82,8 @@ class Actor:
         for term, coefficient in kl_coefficients(self._objective).items():
             if coefficient:
                 metrics[f"kl/{term}"] = _mean_kl(term, trained, results)
+        if distilled := sum(len(item.sample.response_ids) for item in trained if item.sample.term == "sdpo"):
+            metrics["kl/sdpo"] = sum(result.sums["slow_kl"] for result in results) / distilled
         return metrics | {
             "lr": learning_rate,
             "staleness": staleness,

@@ -42,7 +42,7 @@ class SelfPlayMode:
         return config
 
     def corpus_sources(self) -> list[Source]:
-        return open_sources(self._config.data, self._has_legacy_order())
+        return open_sources(self._config.data, self._has_legacy_order()) if self._config.reads_corpus else []
 
     def _has_legacy_order(self) -> bool:
         """A branch draws its documents as its parent did."""
@@ -79,7 +79,7 @@ class SelfPlayMode:
         return list(missing_endpoints(self._config))
 
     def open_model(self, model: ModelInputs) -> ModelInputs:
-        if any(prompt_problems(self._config.prompts)):  # They have been reported with the other broken rules.
+        if any(prompt_problems(self._config.prompts, self._config.selfplay.task)):  # They have been reported already.
             return model
         return with_prompts(model)
 
@@ -87,16 +87,19 @@ class SelfPlayMode:
         """Reads the corpus and the evaluation sets, and makes room in the policy's context for their questions."""
         config, policy, prompts = self._config, inputs.policy, inputs.policy.prompts
         assert prompts
-        token_starts = prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
-        corpus = Corpus(
-            config.data, token_starts, config.run.seed, config.eval.heldout_documents, self._has_legacy_order()
-        )
-        eval_sets = [heldout_eval_set(config, corpus, prompts)] if corpus.held_out else []
+        corpus, eval_sets, fingerprints = None, [], {}
+        if config.reads_corpus:
+            token_starts = prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
+            held_out = config.eval.heldout_documents
+            corpus = Corpus(config.data, token_starts, config.run.seed, held_out, self._has_legacy_order())
+            fingerprints["corpus"] = corpus.fingerprint
+            if corpus.held_out:
+                eval_sets.append(heldout_eval_set(config, corpus, prompts))
         eval_sets += [open_benchmark(name, config.eval).eval_set(prompts) for name in self.benchmarks()]
 
         context = max([policy.context, *(eval_set.context for eval_set in eval_sets)])
         policy = replace(policy, context=min(context, policy.architecture.context))
-        return Inputs(config, [policy, *inputs.models[1:]], corpus, eval_sets, {"corpus": corpus.fingerprint})
+        return Inputs(config, [policy, *inputs.models[1:]], corpus, eval_sets, fingerprints)
 
     def open_source(self, inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop) -> BatchSource:
         selfplay = SelfPlaySource(inputs, policies, folder, stop)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from megatron_alive.base.errors import RunError, ServerError, ServersLost
 from megatron_alive.base.tasks import in_thread
+from megatron_alive.config.phases import phase
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.policy import Policy
 from megatron_alive.driver.turns import Turns
@@ -60,20 +61,31 @@ class Policies:
                 policy.actor.ranks.check()
 
     async def train(self, samples: Sequence[Sample], step: int) -> Metrics:
-        """Trains each model on the samples of its own terms."""
+        """Trains each model on the samples of its own terms. In a second model's turn, the metrics are that one's."""
         metrics: Metrics = {}
+        policy_rests = self._policy_rests(samples, step)
         for policy in self.trained:
             terms = policy.inputs.model.terms
             own_samples = [sample for sample in samples if sample.term in terms]
             if policy is self.main:
-                metrics |= await in_thread(self._train, policy, own_samples, step)
-            elif own_samples:
+                if not policy_rests:
+                    metrics |= await in_thread(self._train, policy, own_samples, step)
+            elif own_samples or policy_rests:
                 own = await in_thread(self._train, policy, own_samples, step)
+                if policy_rests:
+                    metrics |= own
                 metrics |= {key: own[key] for term in terms for key in (f"loss/{term}", f"trained/{term}")}
                 metrics |= {f"kl/{term}": own[f"kl/{term}"] for term in terms if f"kl/{term}" in own}
                 metrics |= {f"{policy.name}/{key}": own[key] for key in SECOND_MODEL_METRICS}
         self._check_logprob_gap(metrics, step)
         return metrics
+
+    def _policy_rests(self, samples: Sequence[Sample], step: int) -> bool:
+        """Tells whether it is a second model's turn. Even without samples, an update would move the policy."""
+        model = self.main.inputs.model
+        if not model.config.objective.turns or model.terms & phase(model.config, step).terms:
+            return False
+        return not any(sample.term in model.terms for sample in samples)  # A replay may have had other turns.
 
     def _train(self, policy: Policy, samples: Sequence[Sample], step: int) -> Metrics:
         return self.take_turn(policy).train(samples, step)

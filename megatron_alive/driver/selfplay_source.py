@@ -12,6 +12,7 @@ from megatron_alive.base.errors import ServerError
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import off_the_loop, run_with_checks
 from megatron_alive.config.phases import Phase, phase
+from megatron_alive.corpus.document import Document
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.policy import Policy
@@ -55,7 +56,6 @@ class SelfPlaySource(BatchSource):
     client_kind = Client
 
     def __init__(self, inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop) -> None:
-        assert inputs.corpus
         self._config = inputs.config
         self._corpus = inputs.corpus
         self._policies = policies
@@ -109,11 +109,11 @@ class SelfPlaySource(BatchSource):
                 policy=samplers[0], second_model=samplers[-1], teacher=teacher.ask, external=external.ask
             )
             roles = choose_roles(config, current, models, self.teacher_stand_in)
-            selfplay = SelfPlay(config.selfplay, models.policy, roles)
+            selfplay = SelfPlay(config.selfplay, config.objective, models.policy, roles)
 
             async def play_round(first: int) -> list[Episode]:
                 position, number = progress.documents + first, config.selfplay.records_per_step
-                documents = await asyncio.wrap_future(self._reader.submit(self._corpus.documents, position, number))
+                documents = await asyncio.wrap_future(self._reader.submit(self._documents, position, number))
                 return await selfplay.play(documents, config.run.seed, current.step, first)
 
             episodes, samples = await fill_step(play_round, current.terms, config.objective, config.selfplay)
@@ -122,6 +122,12 @@ class SelfPlaySource(BatchSource):
             await client.close_idle_connections()
         metrics = teacher.metrics() | external.metrics() | self._server_metrics(requests)
         return await off_the_loop(self._batch, episodes, samples, metrics, current.step, oldest)
+
+    def _documents(self, first: int, number: int) -> list[Document]:
+        if self._config.selfplay.task == "problem":
+            return [Document("")] * number
+        assert self._corpus
+        return self._corpus.documents(first, number)
 
     def _batch(self, episodes: list[Episode], samples: list[Sample], metrics: Metrics, step: int, oldest: int) -> Batch:
         """A sample that no server wrote, such as a teacher's review, gets the version at which its step began."""

@@ -73,7 +73,7 @@ def _for_one_round(config: Config, documents: int) -> Config:
     selfplay = config.selfplay
     tasks = selfplay.tasks_per_document if selfplay.cuts_documents else 1  # A fixed question then counts as a document.
     config = config.changed("selfplay", documents_per_step=documents, tasks_per_document=tasks)
-    config = config.changed("objective", filter_groups=False)
+    config = config.changed("objective", filter_groups=False, turns=None)
     config = config.changed("teacher", warmup_steps=0, stage="live")
     config = config.changed("eval", benchmarks=(), data={}, every=0)
     return config.changed("rollout", servers=1).changed("constructor", servers=1)
@@ -96,12 +96,14 @@ def _open_inputs(config: Config, known_problems: Sequence[str]) -> Inputs:
         with collecting(problems):
             check_signature(name, arguments)
     with collecting(problems):
-        for source in open_sources(config.data):
+        for source in open_sources(config.data) if config.reads_corpus else []:
             source.check_columns()
     if problems:  # Among them may be an address that holds a secret, so no server is asked.
         raise UserError(*problems)
 
     models = [_open_model(replace(model, terms=frozenset())) for model in run_models(config)]
+    if not config.reads_corpus:
+        return Inputs(config, models)
     assert models[0].prompts
     token_starts = models[0].prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
     return Inputs(config, models, Corpus(config.data, token_starts, config.run.seed, config.eval.heldout_documents))

@@ -13,6 +13,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.evaluation.eval_set import EvalSet, Question
 from megatron_alive.evaluation.judges import judge_identity
+from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay import constructors
 from megatron_alive.selfplay.masking import Masked, Masker
 from megatron_alive.selfplay.matchers import load_matcher
@@ -57,6 +58,10 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
         reply = prompts.reply("solver", output)
         return read_last(solver.pattern, strip_thinking(reply, prompts.starts_in_thought("solver")))
 
+    def prompt(task: FixedTask) -> Ids:
+        name, fields = prompts.solving(task.masked.fields, config.eval.feedback)
+        return np.array(prompts.build(name, **fields), np.int32)
+
     questions = [
         Question(number, task.masked.query, (task.masked.target,), group=task.document, keeps_case=task.keeps_case)
         for number, task in enumerate(tasks)
@@ -64,7 +69,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
     return EvalSet(
         name=HELD_OUT,
         questions=questions,
-        prompts=[np.array(prompts.build("solver", **task.masked.fields), np.int32) for task in tasks],
+        prompts=list(map(prompt, tasks)),
         max_tokens=solver.max_tokens,
         stop=() if prompts.chat else solver.stop,
         read=read,
@@ -76,6 +81,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
             "stop": [] if prompts.chat else list(solver.stop),
             "prompt": f"{'chat' if prompts.chat else 'plain'}: the solver's",
             "max_tokens": solver.max_tokens,
+            **({"feedback": config.eval.feedback} if config.eval.feedback else {}),
         },
     )
 

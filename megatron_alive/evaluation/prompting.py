@@ -1,4 +1,4 @@
-"""Builds the prompt of a benchmark's question. Of the `prompts` settings, only the style and the thinking apply."""
+"""Builds the prompt of a benchmark's question. Of the `prompts` settings, the roles' do not apply."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,12 +31,13 @@ class QuestionPrompts:
     In the plain style, the template stands between `Question:` and the start of an answer, unless it `is_whole`.
     """
 
-    def __init__(self, prompts: Prompts, template: str, is_whole: bool) -> None:
+    def __init__(self, prompts: Prompts, template: str, is_whole: bool, feedback: str = "") -> None:
         self._tokenizer = prompts.tokenizer
         self._thinking = prompts.config.thinking
         self._chat = ChatFormat(self._tokenizer, self._thinking) if prompts.chat else None
         self._template = parse(template)
         self._is_whole = is_whole
+        self._feedback = fill(parse(prompts.config.fcp.prefix), {"critique": feedback}) if feedback else []
         self.starts_in_thought = self._chat is not None and self._chat.starts_in_thought
 
     def build(self, question: str, earlier_turns: Sequence[Turn]) -> Ids:
@@ -44,14 +45,15 @@ class QuestionPrompts:
         if self._chat is None:
             pieces = self._plain(message, earlier_turns)
         elif earlier_turns:
-            pieces = self._conversation(message, earlier_turns)
+            pieces = self._conversation(self._feedback + message, earlier_turns)
         else:
-            pieces = self._chat.prompt(message)
+            pieces = self._chat.prompt(self._feedback + message)
         return np.array(self._tokenizer.encode_pieces(pieces), np.int32)
 
     def _plain(self, message: list[Piece], earlier_turns: Sequence[Turn]) -> list[Piece]:
         start = [Piece(self._tokenizer.plain_start())]
         start += [Piece(f"{turn.content}\n\n", "turn") for turn in earlier_turns]
+        start += self._feedback
         if self._is_whole:
             return [*start, *message]
         return [*start, Piece("Question: "), *message, Piece("\nAnswer: Let's think step by step.")]

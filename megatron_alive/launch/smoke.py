@@ -15,6 +15,8 @@ def phases(config: Config) -> list[Config]:
     config = config.changed("checkpoint", every=1, keep=1, snapshot_every=0)
     # The warm-up gets one step at most, so that the second step is self-play.
     config = config.changed("teacher", warmup_steps=min(1, config.teacher.warmup_steps))
+    if config.objective.turns:  # Each model gets one of the two steps.
+        config = config.changed("objective", turns=(1, 1))
     # Any other schedule would depend on the number of steps, which differs between the two.
     config = config.changed("optimizer", schedule="constant")
     return [config.changed("run", steps=steps, branch_from="") for steps in (1, 2)]

@@ -1,5 +1,7 @@
 """The loss of each response token, in float32. A sequence's loss is the mean over its tokens."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,9 +31,20 @@ def surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tu
     return torch.where(clipped, ratios.detach().clamp(1 - low, 1 + high), ratios) * advantages, clipped
 
 
-def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+def kl_estimate(logprobs: Tensor, reference: Tensor, cap: float | None = None) -> Tensor:
     """Returns the KL term of Eq. 6 and 10, by the k3 estimator."""
-    return torch.expm1(reference - logprobs) - (reference - logprobs)
+    log_ratio = reference - logprobs
+    if cap is None:
+        return torch.expm1(log_ratio) - log_ratio
+    # This bound is beyond the cap. Without it the exponential could overflow, and its gradient would be NaN.
+    log_ratio = log_ratio.clamp(max=math.log1p(cap) + 2)
+    return (torch.expm1(log_ratio) - log_ratio).clamp(max=cap)
+
+
+def self_distillation(logprobs: Tensor, old: Tensor, slow: Tensor) -> Tensor:
+    """Returns SDPO's loss in its sampled form, whose expected gradient is that of the reverse KL to `slow`."""
+    present = logprobs.detach()
+    return token_ratios(present, old).clamp(max=IMPORTANCE_CAP) * (present - slow) * logprobs
 
 
 def importance_weights(old: Tensor, sampler: Tensor) -> Tensor:

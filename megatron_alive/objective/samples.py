@@ -15,7 +15,7 @@ Logprobs = NDArray[np.float32]
 # The experts that each token went to: [tokens, layers, experts of a token]. A dense layer's entries mean nothing.
 Routes = NDArray[np.uint8 | np.uint16]
 TERMS: tuple[Term, ...] = get_args(Term)
-POLICY_TERMS = ("constructor", "solver")
+POLICY_TERMS = ("constructor", "solver")  # These have advantages.
 Metrics = dict[str, float | None]  # None is a mean over nothing
 
 
@@ -25,11 +25,12 @@ class Sample:
     term: Term
     prompt_ids: Ids
     response_ids: Ids
-    advantage: float | None = None  # None for the terms that are a plain likelihood
+    advantage: float | None = None  # None for all but the policy terms
     sampler_logprobs: Logprobs | None = None
     version: int | None = None  # the step whose weights sampled it, or its first token; 0 is the start
     token_versions: Ids | None = None  # the same for each response token, if the weights changed within it
     routes: Routes | None = None  # the sampler's, for the prompt and all but the last token of the response
+    hinted_prompt_ids: Ids | None = None  # for `sdpo`: the prompt after which the slow copy scores the response
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ class WeightedSample:
     sample: Sample
     loss_weight: float  # its term's coefficient, over the number of that term's samples in the update
     kl: float  # the coefficient of its KL term
+    slow_logprobs: Logprobs | None = None  # of its response after the hinted prompt, once the slow copy has scored it
 
     @property
     def has_policy_loss(self) -> bool:
-        """Returns whether its loss is the clipped surrogate of its advantage, rather than its response's likelihood."""
-        return self.sample.term in POLICY_TERMS
+        """Returns whether its loss is of the distribution that sampled it, rather than its response's likelihood."""
+        return self.sample.term in POLICY_TERMS or self.sample.hinted_prompt_ids is not None
 
 
 def term_coefficients(objective: ObjectiveConfig) -> dict[Term, float]:
@@ -53,6 +55,7 @@ def term_coefficients(objective: ObjectiveConfig) -> dict[Term, float]:
         "fcp": objective.fcp_weight,
         "distill": objective.distill_weight,
         "sft": 1.0,
+        "sdpo": 1.0,
     }
 
 

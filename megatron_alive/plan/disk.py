@@ -41,6 +41,8 @@ def disk_needs(config: Config, architecture: Architecture) -> DiskNeeds:
     saved = adapters or whole
     weights = saved * dtype_bytes
     with_optimizer = weights + saved * OPTIMIZER_BYTES
+    if config.objective.has_slow_copy:
+        with_optimizer += saved // len(trained_models) * DTYPE_BYTES["float32"]
     # The oldest is pruned only when the next is safe, so one more than `keep` exists for a while.
     checkpoints = min(_most_saves(checkpoint, steps), checkpoint.keep + 1)
     snapshots = steps // checkpoint.snapshot_every if checkpoint.snapshot_every else 0

@@ -134,14 +134,18 @@ def rank_memory(
     gradients = elements.buffered * FLOAT32_BYTES
     # Adam has two moments. Float32 weights are their own master weights, and others need a third tensor.
     optimizer_tensors = 2 if dtype_bytes == FLOAT32_BYTES else 3
-    optimizer = elements.optimized * optimizer_tensors * FLOAT32_BYTES
+    slow_copy = elements.optimized * FLOAT32_BYTES if config.objective.has_slow_copy else 0
+    optimizer = elements.optimized * optimizer_tensors * FLOAT32_BYTES + slow_copy
 
     # Loading holds a weight's parts and their join.
     host = PROCESS_BYTES + 2 * dtype_bytes * elements.largest
     if (config.objective.constructor_kl or config.objective.solver_kl) and not config.lora.rank:
         host += 2 * weights  # the starting weights, and the present ones while those are swapped in
+    if slow_copy:
+        host += elements.optimized * dtype_bytes  # the present weights, while it takes their place
     if config.optimizer.offload:
         optimizer = 0
+        host += slow_copy
         host += 4 * elements.optimized * FLOAT32_BYTES  # master weights, two moments, and a copy of the gradients
         # Megatron copies all the rank's weights before it shards them, and torch keeps pinned memory once it has it.
         host += elements.buffered * FLOAT32_BYTES

@@ -44,6 +44,8 @@ def update_seconds(config: Config, architecture: Architecture, workload: Workloa
     forward_passes = updates - 1
     if objective.constructor_kl or objective.solver_kl:
         forward_passes += updates
+    if objective.has_slow_copy:  # Its rows hold a hint too, which is about as long as a solution.
+        forward_passes += 2 * updates
     optimizer = max(_optimizer_seconds(config, architecture, speeds, stage) for stage in stages)
     return slots * row * (updates + forward_passes / _passes(config)) + updates * optimizer
 

@@ -64,12 +64,16 @@ def step_workload(config: Config) -> Workload:
     if selfplay.solver == "policy" and not config.run.replay:
         if selfplay.constructor in SERVED_CONSTRUCTORS:
             turns.append(construct)
+        if selfplay.task == "problem":
+            turns.append(turn("solver", tasks, query, tasks * selfplay.votes))
         turns.append(solve)
         if selfplay.reviewer == "policy":
             turns.append(review)
 
     records = selfplay.records_per_step
-    trained, trained_unshared = _trained_tokens(main_terms(config), construct, solve, review)
+    trained, trained_unshared = _trained_tokens(
+        main_terms(config), construct, solve, review, prompts.fcp.feedback_first
+    )
     tokens = Tokens(
         generations=records * sum(turn.outputs for turn in turns),
         sampled=records * sum(turn.outputs * turn.mean_tokens for turn in turns),
@@ -80,7 +84,9 @@ def step_workload(config: Config) -> Workload:
     return Workload(records, tuple(turns), tokens, query, solve.mean_tokens, longest)
 
 
-def _trained_tokens(terms: frozenset[str], construct: Turn, solve: Turn, review: Turn) -> tuple[int, int]:
+def _trained_tokens(
+    terms: frozenset[str], construct: Turn, solve: Turn, review: Turn, feedback_first: bool
+) -> tuple[int, int]:
     """Returns the tokens that one record gives to train on, with shared prefixes and without."""
     shared = unshared = 0
     if "constructor" in terms:
@@ -88,8 +94,11 @@ def _trained_tokens(terms: frozenset[str], construct: Turn, solve: Turn, review:
         unshared += construct.outputs * (construct.prefix_tokens + construct.mean_tokens)
     # What follows the query in each term's sample of a solution. FCP and distillation hold its critique too.
     with_critique = solve.mean_tokens + review.mean_tokens
-    lengths = {"solver": solve.mean_tokens, "sft": solve.mean_tokens, "fcp": with_critique, "distill": with_critique}
+    lengths = dict.fromkeys(("solver", "sft", "sdpo"), solve.mean_tokens)
+    lengths |= dict.fromkeys(("fcp", "distill"), with_critique)
     trained_lengths = [length for term, length in lengths.items() if term in terms]
+    if "fcp" in terms and feedback_first:  # Its query follows the critique, so it is not shared.
+        shared += solve.outputs * solve.prefix_tokens
     if trained_lengths:
         shared += solve.prefixes * solve.prefix_tokens + solve.outputs * sum(trained_lengths)
         unshared += solve.outputs * sum(solve.prefix_tokens + length for length in trained_lengths)

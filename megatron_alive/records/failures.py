@@ -12,6 +12,9 @@ UNSOLVED_LIMIT = 0.8
 CLIPPED_LIMIT = 0.8
 CUT_OFF_LIMIT = 0.75
 UNREADABLE_LIMIT = 2 / 3
+REVEALING_LIMIT = 0.5
+WRONG_SCORE_LIMIT = 0.6
+UNSOLVED_ADVANTAGE_LIMIT = 0.75
 # It also comes when the mean falls below one of these.
 MIN_REVIEW_MARGIN = 0.05
 MIN_USABLE = 0.02
@@ -30,7 +33,7 @@ def failures(metrics: Lines) -> dict[str, str]:
     if duplicates >= DUPLICATE_LIMIT:
         found["collapse"] = (
             f"{duplicates:.0%} of the tasks repeat another of their document: the constructor may be collapsing. "
-            "Try objective.constructor_kl, or a lower optimizer.lr."
+            "Try objective.constructor_kl, selfplay.repeat_penalty, or a lower optimizer.lr."
         )
 
     invalid = _mean(recent, "rate/invalid") or 0
@@ -72,6 +75,8 @@ def failures(metrics: Lines) -> dict[str, str]:
             "Warm it up with a teacher, or set selfplay.reviewer=none."
         )
 
+    found |= _misleading_reviews(recent)
+
     first = _mean(metrics[:WINDOW], "entropy")
     entropy = _mean(recent, "entropy")
     if first and entropy is not None and (entropy < MIN_ENTROPY_RATIO * first or entropy < MIN_ENTROPY):
@@ -85,6 +90,31 @@ def failures(metrics: Lines) -> dict[str, str]:
         found["clipped"] = (
             f"Nearly everything is clipped: {clipped:.0%} of the tokens in a step's later updates give no gradient. "
             "Lower objective.updates_per_step or optimizer.lr, or widen the clip."
+        )
+    return found
+
+
+def _misleading_reviews(recent: Lines) -> dict[str, str]:
+    found = {}
+    revealing = _mean(recent, "rate/revealing") or 0
+    if revealing >= REVEALING_LIMIT and _mean(recent, "trained/fcp"):
+        found["revealing"] = (
+            f"{revealing:.0%} of the critiques hold the target, so FCP may learn to copy it rather than to reason. "
+            "Set selfplay.hide_target_from_fcp=true."
+        )
+
+    wrong_score = _mean(recent, "review_score/wrong") or 0
+    if wrong_score >= WRONG_SCORE_LIMIT:
+        found["lenient"] = (
+            f"Wrong answers score {wrong_score:.2f} on average: the solver may be learning to please the reviewer. "
+            "Read some reviews, and try objective.drop_unsolved=true or lower selfplay.score_weight_short and _long."
+        )
+
+    unsolved = _mean(recent, "advantage/unsolved") or 0
+    if unsolved >= UNSOLVED_ADVANTAGE_LIMIT and _mean(recent, "trained/solver"):
+        found["unmatched"] = (
+            f"{unsolved:.0%} of the solver's advantage comes from tasks that nothing solved, where no match checks the "
+            "scores. If those are noise, set objective.divide_by_deviation=false or objective.drop_unsolved=true."
         )
     return found
 

@@ -19,6 +19,7 @@ from megatron_alive.objective.samples import POLICY_TERMS, TERMS, Ids, Routes, S
 # The keys of a sample's line, which are a stored format. So is `routes`, which is stored as text.
 STORED_FIELDS = (
     "document", "term", "prompt_ids", "response_ids", "advantage", "sampler_logprobs", "version", "token_versions",
+    "hinted_prompt_ids",
 )  # fmt: skip
 
 
@@ -78,15 +79,17 @@ def _sample(record: Any, vocabulary: int) -> Sample:
         raise ValueError(f"version is {version!r}, but should be the step whose weights sampled it, from 0")
     token_versions = _token_versions(record.get("token_versions"), version, len(response))
     routes = _routes(record.get("routes"), len(prompt) + len(response) - 1)
-    if term not in POLICY_TERMS:
+    if term not in POLICY_TERMS and term != "sdpo":
         return Sample(document, term, prompt, response, version=version, token_versions=token_versions, routes=routes)
-    advantage, logprobs = record.get("advantage"), record.get("sampler_logprobs")
-    if not _are_numbers([advantage]):
+    advantage, logprobs, hinted = record.get("advantage"), record.get("sampler_logprobs"), None
+    if term == "sdpo":
+        advantage, hinted = None, _ids(record, "hinted_prompt_ids", vocabulary)
+    elif not _are_numbers([advantage]):
         raise ValueError(f"advantage is {advantage!r}, but a {term} sample needs a number")
     if logprobs is not None and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
         raise ValueError(f"sampler_logprobs should be a list of {len(response)} numbers, one for each response id")
     logprobs = None if logprobs is None else np.array(logprobs, np.float32)
-    return Sample(document, term, prompt, response, advantage, logprobs, version, token_versions, routes)
+    return Sample(document, term, prompt, response, advantage, logprobs, version, token_versions, routes, hinted)
 
 
 def _routes(text: Any, tokens: int) -> Routes | None:

@@ -12,6 +12,7 @@ COLUMNS = {
     "loss/fcp": "fcp loss {:.2f}",
     "loss/distill": "distill loss {:.2f}",
     "loss/sft": "sft loss {:.2f}",
+    "kl/sdpo": "sdpo KL {:.3f}",
     "teacher/tokens": "teacher {:,} tokens",
     "grad_norm": "grad {:.3g}",
     "clipped": "clipped {:.0%}",

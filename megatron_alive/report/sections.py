@@ -63,6 +63,11 @@ TASKS = [
     Curve("rate/unsolved", "Unsolved tasks", "Valid, but no solution matched.", is_percent=True),
     Curve("rate/duplicate", "Repeated tasks", "The same span as another of their document.", is_percent=True),
     Curve("review_margin", "Scores against correctness", "Right answers' mean score, less wrong ones'."),
+    Curve("review_score/wrong", "Scores of wrong answers", "A rise may mean that the reviewer is fooled."),
+    Curve("rate/revealing", "Critiques that hold the target", "As FCP's prompt has them.", is_percent=True),
+    Curve("advantage/unsolved", "Advantage without a match", "The solver's, from unsolved tasks.", is_percent=True),
+    Curve("agreement", "Agreement of the votes", "The fraction that a problem's target got.", is_percent=True),
+    Curve("kl/sdpo", "KL to the slow copy", "Which has a hint, in nats a token."),
     Curve("loss/distill", "Distillation loss", "Of the teacher's reviews."),
     Curve("loss/sft", "SFT loss", "Of matching or given solutions."),
 ]

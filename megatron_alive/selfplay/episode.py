@@ -1,7 +1,7 @@
 """What self-play on one document produces."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_alive.config.schema import Term
 from megatron_alive.corpus.document import Document
+from megatron_alive.objective.advantages import advantages
 from megatron_alive.objective.samples import Ids, Logprobs, Routes, Sample
 from megatron_alive.selfplay.masking import Invalid, Masked
 
@@ -29,6 +30,17 @@ class Output:
     routes: Routes | None = None  # the experts that the sampler chose, if the trainer is to use them
 
 
+@dataclass(frozen=True, kw_only=True)
+class Problem(Masked):
+    """A task that a model wrote without a document. Its target is the commonest answer, or empty if there was none."""
+
+    text: str
+    voters: tuple[Output, ...]
+    votes: tuple[str | None, ...]  # their answers
+    agreement: float  # the target's fraction of them
+    is_kept: bool  # for the solver to train on, since its target is not doubtful and it is not too easy
+
+
 @dataclass(frozen=True)
 class Attempt:
     """A solution and its review."""
@@ -41,6 +53,7 @@ class Attempt:
     score: float | None
     fcp_prompt_ids: Ids | None  # None without a readable score
     overlong: bool  # its review's or FCP's prompt did not fit the context, and so was left out
+    reveals_target: bool = False  # in the critique, as FCP's prompt has it
 
 
 @dataclass(frozen=True)
@@ -49,8 +62,9 @@ class Solution:
 
     attempt: Attempt
     reward: float
-    advantage: float
+    advantage: float = 0.0
     parts: dict[str, float] = field(default_factory=dict)  # of a user's own reward, by their names
+    hinted_prompt_ids: Ids | None = None  # for the `sdpo` term
 
 
 @dataclass(frozen=True)
@@ -62,11 +76,25 @@ class Task:
     solutions: tuple[Solution, ...]
     reward: float
     parts: dict[str, float] = field(default_factory=dict)  # of a user's own reward, by their names
+    is_dropped: bool = False  # from the solver's term
 
     @property
     def accuracy(self) -> float:
-        """Returns the fraction of its solutions that match, or 0 if it has none."""
+        """Returns the fraction of its solutions that match (Eq. 4), or 0 without any. A problem's is of its votes."""
+        if isinstance(self.masked, Problem):
+            return self.masked.agreement
         return fmean(solution.attempt.match for solution in self.solutions) if self.solutions else 0.0
+
+    @property
+    def is_usable(self) -> bool:
+        """Tells whether it is neither too hard nor too easy to learn from."""
+        if isinstance(self.masked, Problem):
+            return self.masked.is_kept
+        return 0 < self.accuracy < 1  # Only these earn the constructor the paper's reward.
+
+    @property
+    def is_solved(self) -> bool:
+        return any(solution.attempt.match for solution in self.solutions)
 
     @property
     def has_spread(self) -> bool:
@@ -78,7 +106,21 @@ class Task:
 class Episode:
     document: Document
     tasks: tuple[Task, ...]
-    advantages: tuple[float, ...]  # the constructor's, one for each task
+    advantages: tuple[float, ...] = ()  # the constructor's, one for each task
+
+    def with_advantages(self, divide_by_deviation: bool = True, drop_unsolved: bool = False) -> "Episode":
+        """Returns the episode with the advantages that follow from its rewards, which must be final."""
+        tasks = []
+        for task in self.tasks:
+            if drop_unsolved and not task.is_solved:
+                task = replace(task, is_dropped=True)
+            elif task.solutions:
+                group = advantages([solution.reward for solution in task.solutions], divide_by_deviation)
+                pairs = zip(task.solutions, group, strict=True)
+                task = replace(task, solutions=tuple(replace(own, advantage=advantage) for own, advantage in pairs))
+            tasks.append(task)
+        group = advantages([task.reward for task in tasks], divide_by_deviation)
+        return Episode(self.document, tuple(tasks), tuple(group))
 
     def samples(self, index: int, terms: Collection[str], filter_groups: bool = False) -> list[Sample]:
         """Returns the samples of these loss terms, for the document with this index in the step.
@@ -88,20 +130,30 @@ class Episode:
         """
         samples = []
 
-        def add(term: Term, output: Output, advantage: float | None = None, prompt: Ids | None = None) -> None:
+        def add(
+            term: Term,
+            output: Output,
+            advantage: float | None = None,
+            prompt: Ids | None = None,
+            hinted: Ids | None = None,
+        ) -> None:
             if term in terms and len(output.ids):
-                logprobs = None if advantage is None else output.logprobs
+                is_likelihood = advantage is None and hinted is None
+                logprobs = None if is_likelihood else output.logprobs
                 routes = output.routes if prompt is None else None  # They hold only after the prompt that was sampled.
                 prompt = output.prompt_ids if prompt is None else prompt
-                samples.append(Sample(index, term, prompt, output.ids, advantage, logprobs, *_versions(output), routes))
+                versions = _versions(output)
+                samples.append(Sample(index, term, prompt, output.ids, advantage, logprobs, *versions, routes, hinted))
 
         for task, advantage in zip(self.tasks, self.advantages, strict=True):
             if any(self.advantages) or not filter_groups:
                 add("constructor", task.output, advantage)
             for solution in task.solutions:
                 attempt = solution.attempt
-                if task.has_spread or not filter_groups:
+                if not task.is_dropped and (task.has_spread or not filter_groups):
                     add("solver", attempt.output, solution.advantage)
+                if solution.hinted_prompt_ids is not None:
+                    add("sdpo", attempt.output, hinted=solution.hinted_prompt_ids)
                 if attempt.fcp_prompt_ids is not None:
                     add("fcp", attempt.output, prompt=attempt.fcp_prompt_ids)
                 if attempt.review and attempt.review.author == "teacher" and attempt.score is not None:
@@ -131,6 +183,8 @@ def _task_record(task: Task, advantage: float) -> dict[str, Any]:
         masking = {"invalid": None, "query": masked.query, "target": masked.target, "hidden": masked.places}
     else:
         masking = {"invalid": masked.value, "query": None, "target": None, "hidden": ()}
+    if isinstance(masked, Problem):
+        masking |= {"votes": masked.votes, "agreement": masked.agreement}
     return {
         "author": task.output.author,
         "text": task.output.text,

@@ -16,6 +16,7 @@ WHY_INVALID = {
     Invalid.ABSENT: "the span is not in the document",
     Invalid.PUNCTUATION: "the span is only punctuation",
     Invalid.TOO_LARGE: "the span would hide more than selfplay.max_masked_share",
+    Invalid.FREQUENT: "the span occurs more often than selfplay.max_occurrences",
     Invalid.OVERLONG: "the query does not fit the context",
 }
 

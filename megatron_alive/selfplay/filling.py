@@ -12,7 +12,7 @@ from megatron_alive.selfplay.episode import Episode
 
 def may_refill(terms: Collection[str], objective: ObjectiveConfig) -> bool:
     """Tells whether a step may take more than one round of documents."""
-    return objective.filter_groups and "solver" in terms
+    return objective.filter_groups and objective.max_rounds > 1 and "solver" in terms
 
 
 async def fill_step(

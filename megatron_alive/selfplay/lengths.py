@@ -16,7 +16,7 @@ def rough_template_tokens(config: PromptsConfig) -> dict[str, int]:
     tokens = {}
     for role in FIELDS:
         responder = config.responder(role)
-        text = getattr(config, role).template + responder.reply_start
+        text = config.template(role) + responder.reply_start
         for example in responder.examples:
             text += as_message(responder.template, example.fields) + example.reply
         tokens[role] = len(text.encode()) // BYTES_PER_TOKEN + CHAT_FRAME_TOKENS * (1 + len(responder.examples))
@@ -35,7 +35,7 @@ def longest_sequences(config: PromptsConfig, document_tokens: int, templates: Ma
     }
     longest = {}
     for role in FIELDS:
-        fields = [piece.field for piece in parse(getattr(config, role).template) if piece.field]
+        fields = [piece.field for piece in parse(config.template(role)) if piece.field]
         field_tokens = sum(budgets.get(field, SMALL_FIELD_TOKENS) + EDGE_TOKENS for field in fields)
         longest[role] = templates[role] + field_tokens + config.responder(role).max_tokens
     return longest

@@ -10,6 +10,7 @@ from itertools import chain, count
 
 import regex
 
+from megatron_alive.corpus.document import last_mention
 from megatron_alive.text.matching import DOTLESS_I, NUMBER, OPTIONAL_SPACE, canonical, exact_match, fold
 from megatron_alive.text.search import Normalised, Span
 from megatron_alive.text.words import UNSPACED, Boundaries
@@ -30,6 +31,7 @@ class Invalid(StrEnum):
     ABSENT = "absent"
     PUNCTUATION = "punctuation"
     TOO_LARGE = "too_large"
+    FREQUENT = "frequent"
     OVERLONG = "overlong"  # the masks made the query too long for the context
 
 
@@ -54,11 +56,14 @@ class Masked:
 class Masker:
     """Hides spans in one document."""
 
-    def __init__(self, document: str, mask: str, max_share: float, case_sensitive: bool) -> None:
+    def __init__(
+        self, document: str, mask: str, max_share: float, case_sensitive: bool, max_occurrences: int = 0
+    ) -> None:
         self._document = document
         self._mask = mask
         self._max_share = max_share
         self._case_sensitive = case_sensitive
+        self._max_occurrences = max_occurrences  # 0 is no limit
 
     @cached_property
     def _boundaries(self) -> Boundaries:
@@ -101,9 +106,19 @@ class Masker:
         places = _merge([*occurrences, *self._whole(self._spellings(span, key))])
         if sum(end - start for start, end in places) > self._max_share * len(document):
             return Invalid.TOO_LARGE
+        if 0 < self._max_occurrences < len(places):
+            return Invalid.FREQUENT
         mask = self._unused_mask(key)
         start, end = occurrences[0]
         return Masked(_with_masks(document, places, mask), document[start:end], mask, tuple(places))
+
+    def without(self, span: str) -> str:
+        """Returns the document with the mask wherever exact match would accept its text for the span."""
+        key = canonical(span, self._case_sensitive)
+        if not _MEANINGFUL.search(str(key)):
+            return self._document
+        places = _merge([*self._occurrences(span), *self._whole(self._spellings(span, key))])
+        return _with_masks(self._document, places, self._mask)
 
     def _whole(self, places: Iterator[Span]) -> list[Span]:
         return [place for place in places if self._boundaries.is_whole(*place)]
@@ -152,6 +167,13 @@ class Masker:
             if canonical(mask.strip("[]<>(){}|"), self._case_sensitive) != key:
                 return mask
         raise AssertionError
+
+
+def mentions(text: str, span: str, case_sensitive: bool) -> bool:
+    """Tells whether the text holds the span as whole words. Unlike masking it is quick, and tries no other spelling."""
+    if not case_sensitive:
+        text, span = text.casefold(), span.casefold()
+    return last_mention(" ".join(span.split()), " ".join(text.split())) is not None
 
 
 def _with_masks(document: str, places: list[Span], mask: str) -> str:

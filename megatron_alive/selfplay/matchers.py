@@ -5,8 +5,16 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from megatron_alive.base.plugins import call_plugin, load_plugin, plugin_fault
+from megatron_alive.text.matching import exact_match
 
 Matcher = Callable[[str, str], Awaitable[bool]]
+
+
+def exactly(case_sensitive: bool) -> Matcher:
+    async def matches(answer: str, target: str) -> bool:
+        return exact_match(answer, target, case_sensitive)
+
+    return matches
 
 
 def load_matcher(name: str) -> Matcher | None:

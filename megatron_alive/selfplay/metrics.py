@@ -5,7 +5,7 @@ from statistics import fmean
 
 from megatron_alive.corpus.document import Document, last_mention
 from megatron_alive.objective.samples import Metrics
-from megatron_alive.selfplay.episode import Attempt, Episode, Output
+from megatron_alive.selfplay.episode import Attempt, Episode, Output, Problem, Task
 from megatron_alive.selfplay.masking import Invalid, Masked
 from megatron_alive.text.matching import exact_match
 
@@ -15,9 +15,11 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
     tasks = [task for episode in episodes for task in episode.tasks]
     solutions = [solution for task in tasks for solution in task.solutions]
     attempts = [solution.attempt for solution in solutions]
+    problems = [task.masked for task in tasks if isinstance(task.masked, Problem)]
+    voters = [voter for problem in problems for voter in problem.voters]
     by_role = {
         "constructor": [task.output for task in tasks],
-        "solver": [attempt.output for attempt in attempts],
+        "solver": [attempt.output for attempt in attempts] + voters,
         "reviewer": [attempt.review for attempt in attempts if attempt.review],
     }
     outputs = [output for group in by_role.values() for output in group]
@@ -30,12 +32,15 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
         "accuracy": _mean(attempt.match for attempt in attempts),
         "review_score": _mean(attempt.score for attempt in attempts if attempt.score is not None),
         "review_margin": _review_margin(attempts),
+        "review_score/wrong": _mean(own.score for own in attempts if own.score is not None and not own.match),
+        "rate/revealing": _mean(attempt.reveals_target for attempt in attempts if attempt.score is not None),
+        "advantage/unsolved": _unsolved_advantage(tasks),
+        **({"agreement": _mean(problem.agreement for problem in problems)} if problems else {}),
         "entropy": _entropy(by_role["constructor"] + by_role["solver"]),
         "rate/invalid": _mean(isinstance(task.masked, Invalid) for task in tasks),
         **{f"rate/invalid/{reason}": _mean(task.masked is reason for task in tasks) for reason in Invalid},
-        # Only tasks that are solved sometimes but not always earn the constructor the paper's reward.
-        "rate/usable": _mean(0 < task.accuracy < 1 for task in tasks),
-        "rate/unsolved": _mean(task.accuracy == 0 for task in tasks if task.solutions),
+        "rate/usable": _mean(task.is_usable for task in tasks),
+        "rate/unsolved": _mean(not task.is_solved for task in tasks if task.solutions),
         "rate/duplicate": _duplicate_rate(episodes),
         "rate/cut_off": _mean(output.cut_off for output in outputs),
         **{f"rate/cut_off/{role}": _mean(output.cut_off for output in group) for role, group in by_role.items()},
@@ -54,6 +59,17 @@ def _review_margin(attempts: Sequence[Attempt]) -> float | None:
     right = [attempt.score for attempt in attempts if attempt.score is not None and attempt.match]
     wrong = [attempt.score for attempt in attempts if attempt.score is not None and not attempt.match]
     return fmean(right) - fmean(wrong) if right and wrong else None
+
+
+def _unsolved_advantage(tasks: Sequence[Task]) -> float | None:
+    """Returns the fraction of the solver's absolute advantages that lies in groups in which nothing matched."""
+    total = unsolved = 0.0
+    for task in tasks:
+        own = sum(abs(solution.advantage) for solution in task.solutions)
+        total += own
+        if not task.is_solved:
+            unsolved += own
+    return unsolved / total if total else None
 
 
 def _entropy(outputs: Sequence[Output]) -> float | None:

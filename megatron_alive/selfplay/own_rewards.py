@@ -11,7 +11,6 @@ import numpy as np
 from megatron_alive.base.plugins import call_plugin, load_plugin, plugin_fault
 from megatron_alive.base.tasks import gather_all
 from megatron_alive.corpus.document import Document
-from megatron_alive.objective.advantages import advantages
 from megatron_alive.selfplay import episode
 from megatron_alive.selfplay.masking import Masked
 
@@ -52,7 +51,7 @@ class Task:
     max_tokens: int
     cut_off: bool
     solutions: tuple[Solution, ...] = field(repr=False)
-    accuracy: float  # 0 for an invalid task
+    accuracy: float  # 0 for an invalid task; for a written problem, its target's fraction of the votes
     reward: float  # the paper's
     others: tuple["Task", ...] = field(default=(), repr=False)  # its document's other tasks, with no `others` of theirs
 
@@ -67,7 +66,7 @@ class OwnRewards:
     constructor_tokens: int = 0
 
     async def applied_to(self, played: episode.Episode) -> episode.Episode:
-        """Returns the episode with the user's rewards, and with the advantages that follow from them."""
+        """Returns the episode with the user's rewards."""
         if self.solver == self.constructor == PAPER:
             return played
         shown = [self._shown_task(task, played.document) for task in played.tasks]
@@ -75,16 +74,13 @@ class OwnRewards:
         for number, task in enumerate(played.tasks):
             others = (*shown[:number], *shown[number + 1 :])
             tasks.append(self._rewarded(task, replace(shown[number], others=others)))
-        rewarded = await gather_all(tasks)
-        return replace(played, tasks=tuple(rewarded), advantages=tuple(advantages([task.reward for task in rewarded])))
+        return replace(played, tasks=tuple(await gather_all(tasks)))
 
     async def _rewarded(self, task: episode.Task, shown: Task) -> episode.Task:
         if self.solver != PAPER and task.solutions:
             earned = await gather_all(_ask("solver", self.solver, solution) for solution in shown.solutions)
-            group = zip(task.solutions, earned, advantages([reward for reward, _ in earned]), strict=True)
-            solutions = [
-                episode.Solution(old.attempt, reward, advantage, parts) for old, (reward, parts), advantage in group
-            ]
+            group = zip(task.solutions, earned, strict=True)
+            solutions = [replace(old, reward=reward, parts=parts) for old, (reward, parts) in group]
             task = replace(task, solutions=tuple(solutions))
         if self.constructor != PAPER:
             reward, parts = await _ask("constructor", self.constructor, shown)

@@ -1,10 +1,12 @@
 """Builds each role's prompt, and works out the longest that it can be."""
 
+from itertools import takewhile
+
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import PromptsConfig
 from megatron_alive.selfplay.lengths import longest_sequences
 from megatron_alive.text.chat import ChatFormat, opens_thought
-from megatron_alive.text.templates import FIELDS, Piece, as_message, fill, parse
+from megatron_alive.text.templates import FIELDS, HINTS, Piece, as_message, fill, parse
 from megatron_alive.text.tokenizer import Tokenizer
 
 
@@ -22,8 +24,8 @@ class Prompts:
             self._role_format = ChatFormat(tokenizer, config.thinking, config.system)
         # The chat template is applied to each filled message.
         frame = [Piece("", "prompt")] if self.chat else parse(config.plain_format)
-        self._pieces = {role: _framed(getattr(config, role).template, frame) for role in FIELDS}
-        self._openings = {role: self._opening(role) for role in FIELDS}
+        self._pieces = {role: _framed(config.template(role), frame) for role in (*FIELDS, *HINTS)}
+        self._openings = {role: self._opening(role) for role in self._pieces}
 
     def _opening(self, role: str) -> str:
         """Returns all that precedes the role's own message: the start of the text, the system message and examples."""
@@ -50,6 +52,12 @@ class Prompts:
         if chat := self._role_format:
             pieces = [*chat.as_rendered(pieces), Piece(chat.after_message)]
         return self.tokenizer.encode_pieces([Piece(self._openings[role]), *pieces, Piece(self._given_start(role))])
+
+    def solving(self, fields: dict[str, str], feedback: str) -> tuple[str, dict[str, str]]:
+        """Returns which prompt asks for a solution, and its fields. Under a feedback, that is FCP's."""
+        if feedback:
+            return "fcp", fields | {"critique": feedback}
+        return "solver", fields
 
     def reply(self, role: str, sampled: str) -> str:
         """Returns the whole reply, with the first words that the prompt gave."""
@@ -89,7 +97,11 @@ class Prompts:
         return written
 
     def _prompt_ending(self, role: str) -> str:
-        return self._role_format.after_message if self._role_format else self._pieces[role][-1].text
+        """Returns the prompt's own words after its last field."""
+        if self._role_format:
+            return self._role_format.after_message
+        ending = list(takewhile(lambda piece: not piece.field, reversed(self._pieces[role])))
+        return "".join(piece.text for piece in reversed(ending))
 
     def longest(self, document_tokens: int) -> dict[str, int]:
         """Returns each role's longest prompt plus response, in tokens."""

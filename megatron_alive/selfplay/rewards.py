@@ -1,12 +1,7 @@
 """The rewards of the two roles that get one."""
 
 from collections.abc import Sequence
-from statistics import fmean, mean
-
-
-def accuracy(matches: Sequence[bool]) -> float:
-    """Returns the fraction of a task's solutions that match its target (Eq. 4)."""
-    return fmean(matches)
+from statistics import mean
 
 
 def constructor_reward(task_accuracy: float) -> float:

@@ -8,9 +8,10 @@ from megatron_alive.config.phases import Phase
 from megatron_alive.config.schema import Config, SelfPlayConfig
 from megatron_alive.rollout.endpoint import Ask
 from megatron_alive.selfplay import constructors, reviewers, solvers
-from megatron_alive.selfplay.matchers import load_matcher
+from megatron_alive.selfplay.matchers import exactly, load_matcher
 from megatron_alive.selfplay.own_rewards import OwnRewards
 from megatron_alive.selfplay.play import Roles
+from megatron_alive.selfplay.problems import ProblemWriter, of_kept_problems
 from megatron_alive.selfplay.sampler import Place, Sampler
 
 
@@ -28,15 +29,30 @@ def choose_roles(config: Config, phase: Phase, models: RoleModels, teacher: revi
     """Returns the roles for one step. `teacher`, if given, stands in for the live teacher."""
     selfplay = config.selfplay
     matcher = load_matcher(selfplay.matcher)
-    solver = solvers.given(models.policy.prompts) if selfplay.solver == "given" else solvers.sampled(models.policy)
+    constructor, solver = _choose_constructor(config, models), _choose_solver(selfplay, phase, models.policy)
     reviewer = _choose_reviewer(config, phase, models, teacher)
     limits = config.prompts.solver.max_tokens, config.prompts.constructor.max_tokens
     own_rewards = OwnRewards(selfplay.solver_reward, selfplay.constructor_reward, *limits)
-    return Roles(_choose_constructor(config, models), solver, reviewer, matcher, own_rewards)
+    return Roles(constructor, solver, reviewer, matcher, own_rewards, gives_hints="sdpo" in phase.terms)
+
+
+def _choose_solver(selfplay: SelfPlayConfig, phase: Phase, policy: Sampler) -> solvers.Solver:
+    if selfplay.solver == "given":
+        return solvers.given(policy.prompts)
+    if selfplay.task == "span":
+        return solvers.sampled(policy)
+    if phase.terms == {"constructor"}:  # Its reward needs only the votes.
+        return solvers.nobody
+    return of_kept_problems(solvers.sampled(policy))
 
 
 def _choose_constructor(config: Config, models: RoleModels) -> constructors.Constructor:
-    name = config.selfplay.constructor
+    selfplay = config.selfplay
+    name = selfplay.constructor
+    if selfplay.task == "problem":
+        writer = models.policy if name == "policy" else models.second_model
+        matches = load_matcher(selfplay.matcher) or exactly(selfplay.keeps_case(is_code=False))
+        return ProblemWriter(writer, name, models.policy, selfplay.votes, selfplay.agreement, matches)
     if name == "policy":
         return constructors.sampled(models.policy, author=name)
     if name in ("frozen", "decoupled"):

@@ -16,6 +16,10 @@ Answered = tuple[Output, str | None]
 Solver = Callable[[Document, Masked, Ids, list[Place]], list[Awaitable[Answered]]]
 
 
+def nobody(_document: Document, _masked: Masked, _prompt: Ids, _places: list[Place]) -> list[Awaitable[Answered]]:
+    return []
+
+
 def sampled(sampler: Sampler) -> Solver:
     async def solve_one(prompt: Ids, place: Place) -> Answered:
         output = await sampler.sample("solver", prompt, place)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from megatron_alive.objective.samples import Ids, Metrics
-from megatron_alive.selfplay.episode import Episode, Output, Solution, Task
+from megatron_alive.selfplay.episode import Episode, Output, Problem, Solution, Task
 from megatron_alive.selfplay.example import WHY_INVALID, labelled, quoted
 from megatron_alive.selfplay.masking import Invalid
 from megatron_alive.selfplay.prompts import Prompts
@@ -20,6 +20,8 @@ RATES = {
     "accuracy": "solutions that match",
     "rate/unanswered": "solutions without an answer",
     "rate/unreadable": "reviews without a readable score",
+    "rate/revealing": "critiques that give FCP the target",
+    "advantage/unsolved": "of the solver's advantage is from tasks that nothing solved",
     "rate/cut_off": "outputs that were cut off",
 }
 
@@ -65,7 +67,8 @@ def _task_lines(number: int, task: Task) -> Iterator[str]:
         yield f"\nTask {number}: invalid ({masked}: {WHY_INVALID[masked]}), {reward}"
         yield from _own_words("constructor", task.output, indent=2)
         return
-    yield f"\nTask {number}: {task.accuracy:.0%} solved, {reward}"
+    outcome = "of the votes agree" if isinstance(masked, Problem) else "solved"
+    yield f"\nTask {number}: {task.accuracy:.0%} {outcome}, {reward}"
     yield labelled("Target", masked.target)
     yield labelled("Query", _around(masked.mask, masked.query))
     # Solutions that read the same are shown once.

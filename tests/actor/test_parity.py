@@ -344,3 +344,18 @@ def test_samples_that_lag_get_importance_weights_unasked_and_others_do_not(asser
         steps = [first, [sample | {"version": version} for sample in STEPS[1]]]
         metrics = assert_parity(tiny("qwen3_moe"), "gspo", steps=steps, importance=bool(staleness))
         assert [step["staleness"] for step in metrics] == [0, staleness]
+
+
+@pytest.mark.parametrize(
+    ("settings", "simulated_gpu"),
+    [
+        (layout(tensor=2, pipeline=2, expert=2), False),
+        ([*layout(data=3), "actor.overlap_communication=true", "actor.row_tokens=64"], False),
+        (["optimizer.offload=true"], True),
+    ],
+)
+def test_self_distillation_against_a_slow_copy_beside_a_capped_kl(assert_parity, tiny, settings):
+    objective = "terms=[constructor, solver, fcp, sdpo]", "slow_rate=0.3", "constructor_kl=5", "kl_cap=1e-3"
+    settings = [*settings, *(f"objective.{setting}" for setting in objective), "selfplay.temperature=0.8"]
+    options = {"slow_rate": 0.3, "kl": (5, 0), "kl_cap": 1e-3, "temperature": 0.8}
+    assert_parity(tiny("qwen3_moe"), "grpo", *settings, steps=list(map(reference.as_sdpo, STEPS)), **options)

@@ -160,6 +160,11 @@ RECIPES = {
     "rft": ("data", None, {"sft"}),
     "sft": ("data", None, {"sft"}),
     "shuffled": ("policy", "policy", {"constructor", "solver"}),
+    "shuffled-reviews": ("policy", "policy", {"constructor", "solver", "fcp"}),
+    "guarded": ("policy", "policy", {"constructor", "solver", "fcp"}),
+    "pretrainzero": ("policy", None, {"constructor", "solver"}),
+    "sdpo-judge": ("data", "teacher", {"sdpo"}),
+    "fcp-bootstrap": ("data", "policy", {"fcp"}),
     "only-constructor": ("policy", None, {"constructor"}),
     "only-solver": ("policy", "policy", {"solver", "fcp"}),
     "only-reviewer": ("policy", "teacher", {"distill"}),
@@ -175,7 +180,7 @@ def generations(url):
 
 
 def test_every_recipe_is_in_that_table():
-    assert {path.stem for path in (conf_folder() / "experiments").glob("*.yaml")} == RECIPES.keys()
+    assert {path.stem for path in (conf_folder() / "experiments").glob("*.yaml")} == {*RECIPES, "r-zero"}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -239,6 +244,26 @@ def test_a_decoupled_constructor_learns_alone_and_resumes_with_the_policy(train,
     train("decoupled-constructor", "run.replay=run", "run.dir=both", "run.steps=2")
     assert_same_bits(RUN / "hf", Path("policy-alone/hf"))
     assert_same_bits(RUN / "constructor/hf", Path("both/constructor/hf"))
+
+
+def test_r_zero_needs_no_corpus_trains_each_model_in_its_turn_and_resumes(train, servers, tiny):
+    # A random model writes no tags, so any two letters count as its problem.
+    settings = "r-zero", "data.path=", "prompts.constructor.pattern=([a-z].*?[a-z])", "objective.turns=[2, 1]"
+    train(*settings, "checkpoint.every=1", "run.steps=2")
+    assert largest_difference(load_model(RUN / "hf"), load_model(tiny("qwen3", babbles=True))) == 0
+    assert largest_difference(load_model(RUN / "constructor/hf"), load_model(servers.second_model)) > 1e-3
+    shutil.copytree(RUN / "constructor/hf", "challenger")
+
+    assert "Resuming after step 2" in train(*settings, "checkpoint.every=1", "run.steps=3")
+    assert_same_bits(Path("challenger"), RUN / "constructor/hf")
+    assert largest_difference(load_model(RUN / "hf"), load_model(tiny("qwen3", babbles=True))) > 1e-4
+    assert [step(number).terms for number in (1, 2, 3)] == [{"constructor"}, {"constructor"}, {"solver"}]
+    assert all(step(number).metrics["logprob_gap"] < 1e-3 for number in (1, 2, 3))
+    for task in (task for task in step(3).tasks if not task["invalid"]):
+        votes = [vote.lower() for vote in task["votes"] if vote]
+        assert votes.count(task["target"].lower()) == max(map(votes.count, votes)) == round(10 * task["agreement"])
+        assert bool(task["solutions"]) == (0.3 <= task["agreement"] <= 0.8)
+    assert "Invent a new mathematical problem" in train(*settings, "--documents", 1, command=("play",))
 
 
 def test_a_users_task_source_and_matcher(train, tmp_path):

@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.policies import Policies
+from tests.support import reference
 from tests.support.command import read_lines
 from tests.support.models import assert_same_bits, largest_difference, load_model, stored_tensors
 from tests.support.ranks import GPUS, layout
@@ -44,6 +45,24 @@ def test_a_resumed_run_ends_with_the_bits_of_an_unbroken_one(replay, settings):
     assert_same_bits(Path("unbroken/hf"), RUN / "hf")
     assert (recorded(), saved()) == ([1, 2, 3, 4, 5, 6], [4, 6])
     assert "has finished" in replay(*settings)
+
+
+def test_the_slow_copy_is_saved_and_one_that_a_parent_lacks_starts_from_its_weights(replay):
+    steps = [reference.make_samples(seed, documents=2) for seed in range(3)]
+    reference.write_steps(Path("hinted"), list(map(reference.as_sdpo, steps)))
+    sdpo = "run.replay=hinted", "objective.terms=[sdpo]", "objective.slow_rate=0.5", "model.dtype=bfloat16"
+    assert "Add sdpo to objective.terms" in replay("run.replay=hinted", "run.dir=refused", status=2)
+    replay(*sdpo, "run.dir=unbroken")
+    replay(*sdpo, "run.steps=2")
+    replay(*sdpo, "run.steps=3")
+    assert_same_bits(Path("unbroken/hf"), RUN / "hf")
+
+    # Without a hint, a slow copy that equals the weights agrees with them.
+    replay("run.dir=parent", "run.steps=2")
+    unhinted = [s | {"hinted_prompt_ids": s["prompt_ids"]} for s in reference.as_sdpo(steps[0]) if s["term"] == "sdpo"]
+    reference.write_steps(Path("unhinted"), [unhinted] * 3)
+    replay("run.replay=unhinted", "objective.terms=[sdpo]", "run.dir=branch", "run.branch_from=parent")
+    assert abs(read_lines(Path("branch/metrics.jsonl"))[2]["kl/sdpo"]) < 1e-6
 
 
 @pytest.mark.parity

@@ -60,3 +60,23 @@ def test_a_runs_weights_are_scored_in_the_style_that_it_trained_in(tmp_path):
     (tmp_path / "config.yaml").write_text("prompts: {style: plain, thinking: false}")
     prompts = load_config(*eval_settings(str(tmp_path / "hf"), ["table1"], [], None, None)).prompts
     assert (prompts.style, prompts.thinking) == ("plain", False)
+
+
+@pytest.mark.parametrize("style", ["chat", "plain"])
+def test_a_feedback_comes_before_held_out_masks_and_benchmarks_questions(opened, tmp_path, style):
+    (tmp_path / "sums.jsonl").write_text(json.dumps({"question": "What is 1 + 1?", "answer": "#### 2"}))
+    settings = "eval.heldout_documents=1", "eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {tmp_path}/sums.jsonl}}"
+    settings += f"prompts.style={style}", "prompts.fcp.feedback_first=true", "eval.max_tokens=9"
+    plain, praised = opened(*settings), opened(*settings, "eval.feedback=Right.")
+    decode = plain.policy.prompts.tokenizer.decode
+    for without, conditioned in zip(plain.eval_sets, praised.eval_sets, strict=True):
+        before, _, after = decode(conditioned.prompts[0].tolist()).partition("<EF>Right.</EF>\n")
+        assert before + after == decode(without.prompts[0].tolist())
+        assert after.startswith(("<passage>", "What is", "Question: What is"))
+        assert conditioned.protocol == without.protocol | {"feedback": "Right."}
+
+
+def test_a_run_is_scored_under_the_feedback_that_it_was_trained_for(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    (tmp_path / "config.yaml").write_text("eval: {feedback: 'Right: well done.'}")
+    assert load_config(*eval_settings(str(tmp_path), ["table1"], [], None, None)).eval.feedback == "Right: well done."

@@ -132,6 +132,25 @@ def test_a_job_on_three_nodes_is_signalled_saves_is_requeued_and_finishes(slurm,
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize(
+    ("recipe", "term", "more"),
+    [
+        ("r-zero", "solver", ["data.path=", "prompts.constructor.pattern=([a-z].*?[a-z])", "objective.turns=[1, 1]"]),
+        ("pretrainzero", "solver", []),
+        ("sdpo-judge", "sdpo", ["selfplay.reviewer=policy"]),  # No teacher is within this cluster's reach.
+        ("fcp-bootstrap", "fcp", []),
+    ],
+)
+def test_a_rival_runs_as_a_job(slurm, tiny, tmp_path, recipe, term, more):
+    settings = [*babble(tmp_path, tiny("qwen3", babbles=True)), recipe, *more, "rollout.colocate=true"]
+    questions = [{"question": f"a b c d {letter * 3}", "answer": "a"} for letter in "efghij"]
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
+    job, _ = slurm.launch(*settings, f"run.dir={tmp_path / 'run'}", "run.steps=2")
+    slurm.ends_as(job, "COMPLETED")
+    assert read_lines(tmp_path / "run/metrics.jsonl")[1][f"trained/{term}"] > 0
+
+
+@pytest.mark.extended
 def test_a_colocated_job_on_two_nodes_keeps_its_gap_through_evaluations_a_lost_server_and_a_requeue(
     slurm, tiny, tmp_path
 ):

@@ -68,3 +68,11 @@ def test_updates_take_consecutive_documents_and_have_their_own_divisors():
 
 def test_a_step_with_nothing_to_learn_still_measures_the_gap():
     assert weights([sample(0, "solver", 0.0, np.zeros(1, np.float32))] * 3) == [[(0, "solver", 0.0)]]
+
+
+def test_a_capped_kl_estimate_is_the_plain_one_below_the_cap_and_has_no_gradient_beyond():
+    logprobs = torch.tensor([-1.0, -3.0, -20.0, -200.0, 0.0], requires_grad=True)
+    estimate = losses.kl_estimate(logprobs, torch.tensor([0, 0, 0, 0, -30.0]), cap=10)
+    estimate.sum().backward()
+    assert estimate.tolist() == pytest.approx([math.e - 2, 10, 10, 10, 10])
+    assert logprobs.grad.tolist() == pytest.approx([1 - math.e, 0, 0, 0, 0])

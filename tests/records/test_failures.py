@@ -6,6 +6,7 @@ HEALTHY = {
     "rate/duplicate": 0.2, "rate/invalid": 0.1, "rate/unsolved": 0.3, "review_margin": 0.5, "entropy": 1.0,
     "clipped": 0.2, "clipped/update_1": 0.0, "clipped/update_2": 0.4,
     "rate/usable": 0.4, "rate/cut_off": 0.1, "rate/unreadable": 0.1, "tokens/generated": 100,
+    "rate/revealing": 0.1, "review_score/wrong": 0.2, "advantage/unsolved": 0.3, "trained/fcp": 9, "trained/solver": 9,
 }  # fmt: skip
 
 
@@ -19,6 +20,9 @@ HEALTHY = {
         ("cut_off", {"rate/cut_off": 1.0}),
         ("unreadable", {"rate/unreadable": 0.9}),
         ("scores", {"review_margin": 0.0}),
+        ("revealing", {"rate/revealing": 0.9}),
+        ("lenient", {"review_score/wrong": 0.8}),
+        ("unmatched", {"advantage/unsolved": 0.9}),
         ("entropy", {"entropy": 0.1}),
         ("clipped", {"clipped": 0.48, "clipped/update_2": 0.96}),
     ],
@@ -31,3 +35,8 @@ def test_each_failure_is_found_when_it_lasts_and_forgotten_when_it_is_over(name,
 
 def test_what_was_not_measured_is_no_failure():
     assert failures([]) == failures([dict.fromkeys(HEALTHY)]) == {}
+
+
+def test_a_term_that_does_not_train_cannot_be_misled():
+    untrained = {"rate/revealing": 1, "advantage/unsolved": 1, "trained/fcp": 0, "trained/solver": 0}
+    assert failures([HEALTHY | untrained] * 5) == {}

@@ -32,7 +32,8 @@ EPISODE = Episode(Document("It will rain."), (SOLVED, SOLVED, Task(output("?", 1
 
 
 def rewarded(**functions):
-    return asyncio.run(OwnRewards(**functions, solver_tokens=100, constructor_tokens=2).applied_to(EPISODE))
+    rewards = OwnRewards(**functions, solver_tokens=100, constructor_tokens=2)
+    return asyncio.run(rewards.applied_to(EPISODE)).with_advantages()
 
 
 def own(tmp_path, body):

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from megatron_alive.config.schema import PromptsConfig, SelfPlayConfig
+from megatron_alive.config.schema import ObjectiveConfig, PromptsConfig, SelfPlayConfig
 from megatron_alive.corpus.document import Document
 from megatron_alive.records.failures import failures
 from megatron_alive.rollout.request import Completion
@@ -49,7 +49,7 @@ def play(tokenizer):
         policy = Sampler(Prompts(PromptsConfig(), tokenizer), context, 1.0, generate)
         parts = Roles(constructors.sampled(policy, "policy"), solvers.sampled(policy), reviewers.sampled(policy))
         document = document if isinstance(document, Document) else Document(document)
-        return asyncio.run(SelfPlay(config, policy, parts).play([document], 0, step))[0], requests
+        return asyncio.run(SelfPlay(config, ObjectiveConfig(), policy, parts).play([document], 0, step))[0], requests
 
     return episode
 
@@ -90,7 +90,7 @@ def test_metrics(play):
         "rate/invalid/absent": 0.25, "rate/duplicate": 0, "rate/cut_off": 2 / 20, "rate/unreadable": 0.25,
     }  # fmt: skip
     assert {key: metrics[key] for key in expected} == pytest.approx(expected)
-    assert failures([metrics]) == {}
+    assert list(failures([metrics])) == ["lenient"]  # The script scores wrong answers 0.64 on average.
 
 
 def test_the_ids_that_are_trained_are_the_ids_that_were_sampled(play, tokenizer):

@@ -77,3 +77,15 @@ def test_the_longest_prompt_is_a_bound_that_is_nearly_reached(tokenizer):
               "critique": "c" * 1024, "mask": "[MASK]"}  # fmt: skip
     for role, longest in prompts.longest(900).items():
         assert 0 <= longest - len(prompts.build(role, **fields)) - prompts.config.responder(role).max_tokens < 50
+
+
+def test_a_reply_keeps_its_first_word_where_the_plain_format_adds_nothing_to_the_template(tmp_path):
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Backend(models.WordLevel({"<end>": 0, "?": 1, "Verdict": 2, "first": 3, "0": 4}, "?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", unk_token="?").save_pretrained(tmp_path)
+    config = PromptsConfig(plain_format="{prompt}", reviewer={"template": "{target} Verdict"})
+    assert Prompts(config, Tokenizer(tmp_path)).response_ids("reviewer", "first 0") == [3, 4, 0]

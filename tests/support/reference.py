@@ -44,6 +44,18 @@ def make_samples(seed, documents, tasks=2, solutions=3):
     return samples
 
 
+def as_sdpo(samples):
+    """Makes most of the solutions samples of SDPO, each with a hint of its own after its prompt."""
+    rng, changed = random.Random(0), []
+    for sample in samples:
+        if sample["term"] == "solver" and rng.random() < 0.8:
+            hint = [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 12))]
+            sample = sample | {"term": "sdpo", "hinted_prompt_ids": sample["prompt_ids"] + hint}
+            del sample["advantage"]
+        changed.append(sample)
+    return changed
+
+
 def write_steps(folder, steps):
     (folder / "samples").mkdir(parents=True)
     for number, samples in enumerate(steps, start=1):
@@ -115,6 +127,8 @@ def train(
     adapter=None,
     token_band=(0, torch.inf),
     sequence_band=(0, torch.inf),
+    kl_cap=torch.inf,
+    slow_rate=0.01,
 ):
     """Returns the trained model, and each step's mean gradient norm, clipped share and KL by term.
 
@@ -122,6 +136,7 @@ def train(
     """
     model = load_model(folder, dtype)
     start = copy.deepcopy(model)
+    slow = copy.deepcopy(model)
     routes = _Routes(model) if replay_routing else None
     if adapter:
         model = load_adapter(model, adapter)
@@ -137,7 +152,7 @@ def train(
     def logprobs(policy, sample):
         if routes:
             routes.sample = id(sample)
-        tempered = temperature if "advantage" in sample else 1.0
+        tempered = temperature if "advantage" in sample or sample["term"] == "sdpo" else 1.0
         return response_logprobs(policy, sample["prompt_ids"], sample["response_ids"], tempered)
 
     history = []
@@ -159,6 +174,12 @@ def train(
                 term, new = sample["term"], logprobs(model, sample)
                 if term in ("fcp", "distill"):
                     loss = -new.mean() * (0.5 if term == "fcp" else 1.0)
+                elif term == "sdpo":
+                    with torch.no_grad():
+                        hinted = logprobs(slow, sample | {"prompt_ids": sample["hinted_prompt_ids"]})
+                        factors = (new - hinted) * (new - old).exp().clamp(max=2)
+                        divergences.setdefault("kl/sdpo", []).extend((new - hinted).tolist())
+                    loss = (factors * new).mean()
                 else:
                     advantage = sample["advantage"]
                     weights = (old - torch.tensor(sample["sampler_logprobs"])).exp().clamp(max=2) if importance else 1
@@ -170,7 +191,7 @@ def train(
                     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
                     with torch.no_grad():
                         reference = logprobs(start, sample) if any(kl) else new
-                    k3 = (reference - new).exp() - (reference - new) - 1
+                    k3 = ((reference - new).exp() - (reference - new) - 1).clamp(max=kl_cap)
                     gap = old - torch.tensor(sample.get("sampler_logprobs", old.tolist()))
                     kept = (token_band[0] <= gap.exp()) & (gap.exp() <= token_band[1])
                     kept &= bool(sequence_band[0] <= gap.mean().exp() <= sequence_band[1])
@@ -182,6 +203,9 @@ def train(
                 (loss / sum(other["term"] == term for other, _ in own)).backward()
             norms.append(float(torch.nn.utils.clip_grad_norm_(trained, 1.0)))
             adam.step()
+        if not adapter:
+            for average, present in zip(slow.parameters(), model.parameters(), strict=True):
+                average.data = (1 - slow_rate) * average.data + slow_rate * present.data
         history.append({"grad_norm": sum(norms) / updates, "clipped": clipped / max(clippable, 1)})
         history[-1]["kl"] = {key: sum(values) / len(values) for key, values in divergences.items()}
     return model, history

@@ -1,0 +1,9 @@
+# ALIVE with every guard of docs/guards.md. It is not in the paper.
+selfplay:
+  constructor_reward: megatron_alive.rewards:spice
+  repeat_penalty: 1
+  hide_target_from_fcp: true
+objective:
+  divide_by_deviation: false
+  drop_unsolved: true
+  kl_cap: 10

@@ -1,0 +1,3 @@
+# A control that is not in the paper: each solution gets the score and critique of a random one of its task.
+selfplay:
+  shuffle_reviews: true

@@ -1,0 +1,41 @@
+"""A recipe's own roles and prompts, played by a script of model-written outputs instead of a server."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+
+from megatron_alive import load_config
+from megatron_alive.config.phases import phase
+from megatron_alive.rollout.endpoint import Reply
+from megatron_alive.rollout.request import Completion
+from megatron_alive.selfplay.metrics import selfplay_metrics
+from megatron_alive.selfplay.play import SelfPlay
+from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.selfplay.roles import RoleModels, choose_roles
+from megatron_alive.selfplay.sampler import Sampler
+
+
+def play_step(tokenizer, script, *settings, documents, step=1):
+    """`script` takes a prompt's text, and returns the output. It also answers for the teacher."""
+    config, requests = load_config("model.path=unused", *settings), []
+
+    async def generate(request):
+        requests.append(request)
+        ids = tokenizer.encode(script(tokenizer.decode(request.prompt_ids.tolist())))
+        return Completion(np.array(ids, np.int32), np.full(len(ids), -2, np.float32), False)
+
+    async def ask(message, _):
+        return Reply(script(message), False, 0)
+
+    policy, current = Sampler(Prompts(config.prompts, tokenizer), 10**5, 1.0, generate), phase(config, step)
+    roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask))
+    episodes = asyncio.run(SelfPlay(config.selfplay, config.objective, policy, roles).play(documents, 0, step))
+    filters = config.objective.filter_groups
+    return SimpleNamespace(
+        tasks=[task for episode in episodes for task in episode.record()["tasks"]],
+        samples=[sample for n, episode in enumerate(episodes) for sample in episode.samples(n, current.terms, filters)],
+        metrics=selfplay_metrics(episodes),
+        requests=requests,
+        text=lambda ids: tokenizer.decode(ids.tolist()),
+    )
