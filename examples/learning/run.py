@@ -1,4 +1,4 @@
-"""Does the loop teach a model anything? Trains a tiny Qwen3-MoE with ALIVE, also with a lag, and three controls.
+"""Does the loop teach a model anything? Trains a tiny Qwen3-MoE with ALIVE, also with a lag, and controls.
 
     .venv/bin/python examples/learning/run.py [FOLDER]
 
@@ -7,19 +7,14 @@ and in no seed of the shuffled control. Run again, it goes on where it stopped.
 """
 
 import json
-import os
-import queue
-import secrets
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from training import ALIVE, servers
+
 HERE = Path(__file__).resolve().parent
-ALIVE = str(Path(sys.executable).with_name("alive"))
 # Two steps of training at this rate move the log-probabilities far more than rounding does.
 LAGGING = ["rollout.max_staleness=2", "rollout.max_logprob_gap=1"]
 ARMS = {
@@ -27,6 +22,8 @@ ARMS = {
     "lagging": LAGGING,
     "shuffled": ["shuffled"],
     "no-reviewer": ["no-reviewer"],
+    "soft-only": ["objective.terms=[constructor, solver]"],
+    "fcp-only": ["selfplay.score_weight_short=0"],
     "random-masking": ["random-masking"],
 }
 SEEDS = (0, 1, 2)
@@ -42,34 +39,6 @@ def prepare(folder: Path) -> list[str]:
     return [str(HERE / "recipe.yaml"), f"model.path={model}", f"data.path={corpus}", masks, "selfplay.random_words=1"]
 
 
-def train_all(folder: Path, settings: list[str], runs: dict[str, list[str]]) -> None:
-    """Each core has a server, which its runs take in turn."""
-    environment = os.environ | {"ALIVE_KEY": secrets.token_hex(24), "OMP_NUM_THREADS": "1"}
-    workers, free = min(4, len(os.sched_getaffinity(0))), queue.Queue[str]()
-
-    def train(name: str) -> None:
-        url = free.get()
-        try:
-            with (folder / f"{name}.log").open("w") as log:
-                command = [ALIVE, "train", *settings, *runs[name], f"run.dir={folder / name}", f"rollout.urls=[{url}]"]
-                if subprocess.run(command, env=environment, stdout=log, stderr=log).returncode:
-                    sys.exit(f"{name} failed; see {log.name}")
-        finally:
-            free.put(url)
-        print(f"Trained {name}", flush=True)
-
-    with ExitStack() as stack:
-        for worker in range(workers):
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            log = stack.enter_context((folder / f"server-{worker}.log").open("w"))
-            command = [ALIVE, "serve", *settings, "--port", str(port)]
-            server = stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-            stack.callback(server.terminate)
-            free.put(f"http://127.0.0.1:{port}")
-        list(stack.enter_context(ThreadPoolExecutor(workers)).map(train, runs))
-
-
 def has_risen(run: Path) -> bool:
     """Prints its line of the table too."""
     lines: list[dict[str, Any]] = list(map(json.loads, (run / "evaluations.jsonl").read_text().splitlines()))
@@ -82,7 +51,8 @@ def has_risen(run: Path) -> bool:
 def main(place: str = "runs/learning") -> int:
     (folder := Path(place).resolve()).mkdir(parents=True, exist_ok=True)
     runs = {f"{arm}-{seed}": [*recipes, f"run.seed={seed}"] for arm, recipes in ARMS.items() for seed in SEEDS}
-    train_all(folder, prepare(folder), runs)
+    with servers(folder, prepare(folder)) as train_all:
+        train_all(runs)
     first_seed = [folder / f"{arm}-{SEEDS[0]}" for arm in ARMS]
     subprocess.run([ALIVE, "report", *first_seed, "--out", folder / "report.html"], check=True)
     print("\n| run | before | after | risen beyond the interval |\n|---|---|---|---|")

@@ -1,0 +1,56 @@
+"""The world of the second learning example keeps the promises on which its results rest."""
+
+import random
+from importlib import import_module
+from pathlib import Path
+from statistics import fmean
+
+import httpx
+import pytest
+
+from megatron_alive import load_config
+
+FOLDER = Path(__file__).parents[1] / "examples" / "learning"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return import_module
+
+
+def test_no_two_documents_have_the_same_answer(example):
+    sizes = example("sizes")
+    assert len({sizes.last_steps(text, 5) for text in sizes.all_documents()}) == len(sizes.all_documents()) == 792
+
+
+@pytest.mark.parametrize(
+    ("answer", "review"),
+    [
+        ("ant cat dog pig cow", "ok ok ok ok sound 1"),
+        ("ant cat pig dog cow", "ok ok third 0.4"),
+        ("ant cat dog pig", "ok ok ok ok fifth 0.8"),
+        ("", "first 0"),
+    ],
+)
+def test_the_teacher_names_the_first_wrong_step(example, answer, review):
+    message = {"role": "user", "content": f"Review ant cat dog pig cow against {answer} Verdict"}
+    with example("sizes_teacher").teacher() as settings:
+        url = load_config("model.path=m", *settings).teacher.url
+        reply = httpx.post(f"{url}/chat/completions", json={"messages": [message]}).json()
+    assert reply["choices"][0]["message"]["content"] == review
+
+
+def test_pre_training_says_nothing_of_the_sizes(example):
+    animals, rng = example("sizes").ANIMALS, random.Random(0)
+    lessons = [example("sizes_model").lesson(rng) for _ in range(6000)]
+    responses = [[word for word in response.split() if word in animals] for _, response in lessons]
+    rises = [animals.index(words[0]) < animals.index(words[1]) for words in responses if len(words) > 1]
+    assert fmean(rises) == pytest.approx(0.5, abs=0.03)
+
+
+def test_every_method_is_valid_and_is_reported_on_other_seeds_than_tuned_on(example):
+    run = example("sizes_run")
+    configs = [load_config(str(FOLDER / "sizes.yaml"), "model.path=m", *own) for own in run.METHODS.values()]
+    assert len({config.model_dump_json() for config in configs}) == 7
+    assert not set(run.TUNING_SEEDS) & set(run.REPORTED_SEEDS)
