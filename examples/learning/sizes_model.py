@@ -7,18 +7,26 @@ import random
 import sys
 from pathlib import Path
 
-import torch
+from pretraining import MASK, Lesson, pretrain, save_tokenizer
 from sizes import ANIMALS, STEPS, critique, document, last_steps, review
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-END, UNKNOWN, MASK = "<end>", "<unknown>", "_"
+ARCHITECTURE = {
+    "model_type": "qwen3",
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 32,
+    "initializer_range": 0.05,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10},  # Texts are short, and every position matters.
+}
 UPDATES, BATCH, RATE = 3000, 32, 2e-3
 # How often the constructor is shown hiding the last step, the last two, and so on.
 HIDDEN_STEPS_WEIGHTS = 0, 0, 1, 3, 16
 
 
-def solver_lesson(rng: random.Random, text: str) -> tuple[str, str]:
+def solver_lesson(rng: random.Random, text: str) -> Lesson:
     """Some spans are random, for the baseline that hides such. Half of the prompts are FCP's, with any critique."""
     words = text.split()
     span = last_steps(text, rng.choices(range(1, STEPS + 1), (1, 1, 2, 3, 5))[0])
@@ -30,7 +38,7 @@ def solver_lesson(rng: random.Random, text: str) -> tuple[str, str]:
     return f"{query} {feedback} Solve", span
 
 
-def reviewer_lesson(rng: random.Random, text: str) -> tuple[str, str]:
+def reviewer_lesson(rng: random.Random, text: str) -> Lesson:
     target = last_steps(text, rng.choices(range(1, STEPS + 1), (1, 1, 2, 3, 8))[0]).split()
     kept = rng.randrange(len(target))
     answer = target[:kept] + rng.sample(target[kept:], len(target) - kept)
@@ -41,7 +49,7 @@ def reviewer_lesson(rng: random.Random, text: str) -> tuple[str, str]:
     return f"Review {' '.join(target)} against {' '.join(answer)} Verdict", review(" ".join(answer), " ".join(target))
 
 
-def lesson(rng: random.Random) -> tuple[str, str]:
+def lesson(rng: random.Random) -> Lesson:
     """A prompt of sizes.yaml, and a response in its format."""
     animals = rng.sample(ANIMALS, STEPS)
     text = document(animals, rng.sample(animals, STEPS))
@@ -53,42 +61,8 @@ def lesson(rng: random.Random) -> tuple[str, str]:
 
 def main(folder: Path) -> None:
     rng = random.Random(0)
-    words = {word for _ in range(2000) for word in " ".join(lesson(rng)).split()}
-    ids = {word: number for number, word in enumerate([END, UNKNOWN, *sorted(words)])}
-    backend = Tokenizer(models.WordLevel(ids, UNKNOWN))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, unk_token=UNKNOWN).save_pretrained(folder)
-
-    torch.manual_seed(0)
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 3,
-        "head_dim": 32,
-        "initializer_range": 0.05,
-    }
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
-    rope = {"rope_type": "default", "rope_theta": 10}  # Texts are short, and every position matters.
-    config = AutoConfig.for_model(
-        "qwen3", vocab_size=len(ids), eos_token_id=0, bos_token_id=None, rope_parameters=rope, **sizes, **heads
-    )
-    model = AutoModelForCausalLM.from_config(config)
-    adam = torch.optim.AdamW(model.parameters(), fused=True)
-    for update in range(UPDATES):
-        lessons = [[[ids[word] for word in part.split()] for part in lesson(rng)] for _ in range(BATCH)]
-        inputs = torch.zeros(BATCH, 1 + max(len(prompt + response) for prompt, response in lessons), dtype=torch.long)
-        labels = torch.full_like(inputs, -100)
-        for row, (prompt, response) in enumerate(lessons):
-            end = len(prompt) + len(response) + 1
-            inputs[row, :end] = torch.tensor([*prompt, *response, ids[END]])
-            labels[row, len(prompt) : end] = inputs[row, len(prompt) : end]
-        losses = torch.nn.functional.cross_entropy(model(inputs).logits[:, :-1].mT, labels[:, 1:], reduction="none")
-        (losses.sum(1) / (labels >= 0).sum(1)).mean().backward()
-        adam.param_groups[0]["lr"] = RATE * min(1, (update + 1) / 20, 3 * (1 - update / UPDATES))
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        adam.step()
-        adam.zero_grad()
-    model.save_pretrained(folder)
+    ids = save_tokenizer(folder, (lesson(rng) for _ in range(2000)))
+    pretrain(folder, ids, ARCHITECTURE, lambda: [lesson(rng) for _ in range(BATCH)], UPDATES, RATE)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ METHODS = {
 }
 # These repeat a method at its rate, with the program as the reviewer, to tell the method's faults from the reviewer's.
 WITH_THE_PROGRAM = "alive", "soft-only"
-RATES = 5e-4, 1e-3
+RATES = 2.5e-4, 5e-4, 1e-3
 TUNING_SEEDS, REPORTED_SEEDS = (1, 2), (11, 12, 13, 14, 15)
 WARM_UP = ["teacher.warmup_steps=30", "run.steps=30", "run.tokens=0", "optimizer.lr=3e-4"]
 
