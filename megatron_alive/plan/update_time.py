@@ -17,7 +17,7 @@ BACKWARD_PASSES = 2
 ATTENTION_BACKWARD_PASSES = 2.5
 # These four are fitted to traces: how often a pass moves each activation, the bytes that a row moves for each logit
 # and for each weight's gradient, and the kernels of one pass through a layer.
-ACTIVATION_MOVES = 2
+ACTIVATION_MOVES = 1
 LOGIT_BYTES = 8
 GRADIENT_BYTES = 12
 LAYER_LAUNCHES = 40
