@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_tutorial(tmp_path):
     port = str(free_port())  # the only thing that differs from the page
     script = "\n".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text()))

@@ -108,6 +108,7 @@ def test_stopping_or_killing_any_process_ends_in_a_recovery_or_a_clear_error(tin
     assert steps() == list(range(1, len(steps()) + 1))
 
 
+@pytest.mark.extended
 def test_a_colocated_moe_keeps_its_gap_through_evaluations_lost_servers_and_a_resume(alive, replay, tiny, tmp_path):
     """Whatever is used out of its turn is NaN."""
     sizes, run, model = layout(tensor=2, expert=2), tmp_path / "live", tiny("qwen3_moe", babbles=True)
@@ -138,7 +139,8 @@ def test_a_colocated_moe_keeps_its_gap_through_evaluations_lost_servers_and_a_re
     assert_same_bits(run / "hf", tmp_path / "replayed" / "hf")
 
 
-@pytest.mark.parametrize("constructor", ["frozen", pytest.param("decoupled", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("constructor", ["frozen", "decoupled"])
 def test_a_second_model_takes_its_turns_too(alive, tiny, tmp_path, monkeypatch, constructor):
     fork_the_drivers_ranks(monkeypatch)
     settings = [*babble(tmp_path, tiny("qwen3", babbles=True)), f"{constructor}-constructor", "rollout.colocate=true"]

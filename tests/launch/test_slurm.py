@@ -267,6 +267,7 @@ def test_a_smoke_test_resumes_and_projects_the_hours(slurm, recorded, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.extended
 def test_a_checkpoint_is_compared_with_its_base_in_one_job(slurm, alive, tiny, tmp_path):
     """The same weights in both forms, so every answer must be the same."""
     model, out, rows = tiny("qwen3", babbles=True), tmp_path / "out", tmp_path / "rows.jsonl"
