@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from sizes import review
+from sizes_probe import PRAISE, accuracy_after
 
 STUDENT_T = {5: 2.776}  # for a 95% interval of the mean, by the number of seeds
 EDGE_STEPS = 5  # A run's start and end are means over so many.
@@ -39,17 +40,19 @@ def right_scores(episode_files: list[Path]) -> str:
 
 
 def table(runs: dict[str, list[Path]]) -> str:
-    lines = ["| Method | Rate | Steps | Held-out accuracy | By seed | Right scores, first and last |", "|---" * 6 + "|"]
+    columns = "Method", "Rate", "Steps", "Held-out accuracy", "By seed", "After praise", "Right scores, first and last"
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for name, folders in runs.items():
         finals = list(map(final_accuracy, folders))
         mean, margin = mean_and_margin(finals)
+        praised = fmean(accuracy_after(PRAISE, folder) for folder in folders)
         metrics = [read(folder / "metrics.jsonl") for folder in folders]
         episodes = [sorted(folder.glob("episodes/*")) for folder in folders]
         first = right_scores([path for own in episodes for path in own[:EDGE_STEPS]])
         last = right_scores([path for own in episodes for path in own[-EDGE_STEPS:]])
         lines.append(
             f"| {name} | {metrics[0][0]['lr']:g} | {fmean(map(len, metrics)):.0f} | {mean:.0%} ± {100 * margin:.0f} | "
-            f"{', '.join(f'{100 * final:.0f}' for final in finals)} | {first}, {last} |"
+            f"{', '.join(f'{100 * final:.0f}' for final in finals)} | {praised:.0%} | {first}, {last} |"
         )
     return "\n".join(lines)
 

@@ -28,8 +28,9 @@ METHODS = {
     "random-masking": ["random-masking"],
     "guarded": ["guarded"],
 }
-# These repeat a method at its rate, with the program as the reviewer, to tell the method's faults from the reviewer's.
-WITH_THE_PROGRAM = "alive", "soft-only"
+# To find causes, these run again with the program as the reviewer. It is always right, and its tokens are free.
+WITH_THE_PROGRAM = "alive", "soft-only", "fcp-only"
+STEPS_WITH_REVIEWS = 24  # About so many fit the budget of tokens when the policy writes the reviews.
 RATES = 2.5e-4, 5e-4, 1e-3
 TUNING_SEEDS, REPORTED_SEEDS = (1, 2), (11, 12, 13, 14, 15)
 WARM_UP = ["teacher.warmup_steps=30", "run.steps=30", "run.tokens=0", "optimizer.lr=3e-4"]
@@ -46,6 +47,12 @@ def prepare(folder: Path) -> list[str]:
     return [str(HERE / "sizes.yaml"), f"model.path={model}", f"data.path={corpus}", masks]
 
 
+def controls(program: list[str]) -> dict[str, list[str]]:
+    """These tell apart what reviews cost, what the policy's mistakes in them do, and what right ones do."""
+    reviewed = {f"{name}-program": [*METHODS[name], "external", *program] for name in WITH_THE_PROGRAM}
+    return {"no-reviewer-short": ["no-reviewer", f"run.steps={STEPS_WITH_REVIEWS}"], **reviewed}
+
+
 def train_seeds(
     train_all: TrainAll, folder: Path, methods: dict[str, list[str]], seeds: tuple[int, ...]
 ) -> dict[str, list[Path]]:
@@ -55,25 +62,23 @@ def train_seeds(
     return {name: [folder / f"{name}-{seed}" for seed in seeds] for name in methods}
 
 
-def tune(train_all: TrainAll, folder: Path) -> dict[str, float]:
-    """Returns each method's best rate."""
-    trials = {f"{name}-at-{rate:g}": [*own, f"optimizer.lr={rate}"] for name, own in METHODS.items() for rate in RATES}
-    runs = train_seeds(train_all, folder, trials, TUNING_SEEDS)
-    best = {}
-    for name in METHODS:
-        scores = {rate: fmean(map(final_accuracy, runs[f"{name}-at-{rate:g}"])) for rate in RATES}
-        best[name] = max(scores, key=scores.__getitem__)
-        print(f"Tuning {name}: {', '.join(f'{score:.1%} at {rate:g}' for rate, score in scores.items())}", flush=True)
-    return best
+def tune(train_all: TrainAll, folder: Path, methods: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Returns each method's settings with its best rate."""
+    tuned = {}
+    for name, own in methods.items():
+        trials = {f"{name}-at-{rate:g}": [*own, f"optimizer.lr={rate}"] for rate in RATES}
+        runs = train_seeds(train_all, folder, trials, TUNING_SEEDS)
+        scores = {trial: fmean(map(final_accuracy, runs[trial])) for trial in trials}
+        tuned[name] = trials[max(scores, key=scores.__getitem__)]
+        print(f"Tuning: {', '.join(f'{trial} {score:.1%}' for trial, score in scores.items())}", flush=True)
+    return tuned
 
 
 def main(place: str = "runs/sizes") -> None:
     (folder := Path(place).resolve()).mkdir(parents=True, exist_ok=True)
     with servers(folder, prepare(folder)) as train_all, teacher() as program:
         train_all({"warm-up": [*program, *WARM_UP]})
-        methods = {name: [*METHODS[name], f"optimizer.lr={rate}"] for name, rate in tune(train_all, folder).items()}
-        for name in WITH_THE_PROGRAM:
-            methods[f"{name}-program"] = [*methods[name], "external", *program, "teacher.warmup_steps=0"]
+        methods = tune(train_all, folder, METHODS | controls([*program, "teacher.warmup_steps=0"]))
         runs = train_seeds(train_all, folder, methods, REPORTED_SEEDS)
     print(table(runs))
     plot(runs, folder / "sizes.png")
