@@ -31,6 +31,7 @@ def pretrain(
     rate: float,
 ) -> None:
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # The order of sums, and so the model, would otherwise depend on the number of cores.
     config = AutoConfig.for_model(**architecture, vocab_size=len(ids), eos_token_id=ids[END], bos_token_id=None)
     model = AutoModelForCausalLM.from_config(config)
     adam = torch.optim.AdamW(model.parameters(), fused=True)

@@ -58,7 +58,7 @@ def table(runs: dict[str, list[Path]]) -> str:
 
 
 def plot(runs: dict[str, list[Path]], path: Path) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
     held_out, training = figure.subplots(1, 2)
     for place, folders in enumerate(runs.values()):
         finals, colour = [100 * final_accuracy(folder) for folder in folders], f"C{place}"
@@ -68,14 +68,14 @@ def plot(runs: dict[str, list[Path]], path: Path) -> None:
         training.plot(*_mean_curve(folders), color=colour)
     held_out.set_yticks(range(len(runs)), runs)
     held_out.invert_yaxis()
-    held_out.set(xlabel="Held-out accuracy (%): each seed, and the mean with its 95% interval", xlim=(-3, 103))
-    training.set(xlabel="Generated tokens", ylabel="Sampled accuracy on the run's own tasks (%)")
+    held_out.set(xlabel="Held-out accuracy (%): seeds, mean and 95% interval", xlim=(-3, 103))
+    training.set(xlabel="Generated tokens (thousands)", ylabel="Sampled accuracy on the run's own tasks (%)")
     figure.savefig(path, dpi=100)
 
 
 def _mean_curve(folders: list[Path]) -> tuple[np.ndarray, np.ndarray]:
     metrics = [read(folder / "metrics.jsonl") for folder in folders]
-    tokens = [np.cumsum([step["tokens/generated"] for step in own]) for own in metrics]
+    tokens = [np.cumsum([step["tokens/generated"] for step in own]) / 1000 for own in metrics]
     accuracies = [[100 * (step["accuracy"] or 0) for step in own] for own in metrics]
     grid = np.linspace(0, min(own[-1] for own in tokens), 30)
     return grid, np.mean([np.interp(grid, *pair) for pair in zip(tokens, accuracies, strict=True)], axis=0)

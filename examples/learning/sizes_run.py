@@ -63,13 +63,14 @@ def train_seeds(
 
 
 def tune(train_all: TrainAll, folder: Path, methods: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Returns each method's settings with its best rate."""
+    """Returns each method's best trial, whose name and settings hold the rate."""
     tuned = {}
     for name, own in methods.items():
         trials = {f"{name}-at-{rate:g}": [*own, f"optimizer.lr={rate}"] for rate in RATES}
         runs = train_seeds(train_all, folder, trials, TUNING_SEEDS)
         scores = {trial: fmean(map(final_accuracy, runs[trial])) for trial in trials}
-        tuned[name] = trials[max(scores, key=scores.__getitem__)]
+        best = max(scores, key=scores.__getitem__)
+        tuned[best] = trials[best]
         print(f"Tuning: {', '.join(f'{trial} {score:.1%}' for trial, score in scores.items())}", flush=True)
     return tuned
 
@@ -78,8 +79,9 @@ def main(place: str = "runs/sizes") -> None:
     (folder := Path(place).resolve()).mkdir(parents=True, exist_ok=True)
     with servers(folder, prepare(folder)) as train_all, teacher() as program:
         train_all({"warm-up": [*program, *WARM_UP]})
-        methods = tune(train_all, folder, METHODS | controls([*program, "teacher.warmup_steps=0"]))
-        runs = train_seeds(train_all, folder, methods, REPORTED_SEEDS)
+        methods = METHODS | controls([*program, "teacher.warmup_steps=0"])
+        reported = train_seeds(train_all, folder, tune(train_all, folder, methods), REPORTED_SEEDS)
+    runs = dict(zip(methods, reported.values(), strict=True))
     print(table(runs))
     plot(runs, folder / "sizes.png")
 
