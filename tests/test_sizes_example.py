@@ -54,3 +54,12 @@ def test_every_method_is_valid_and_is_reported_on_other_seeds_than_tuned_on(exam
     configs = [load_config(str(FOLDER / "sizes.yaml"), "model.path=m", *own) for own in run.METHODS.values()]
     assert len({config.model_dump_json() for config in configs}) == 7
     assert not set(run.TUNING_SEEDS) & set(run.REPORTED_SEEDS)
+
+
+@pytest.mark.parametrize("name", ["facts", "sizes"])
+def test_the_gradients_are_measured_against_solutions_that_the_reviewer_passes(example, name):
+    world, rng = example("gradients").WORLDS[name], random.Random(0)
+    for query, right in (world.task(rng) for _ in range(50)):
+        assert query.split().count("_") == 1
+        assert world.review(right, right).endswith(" 1")
+        assert not world.review(right.rpartition(" ")[0], right).endswith(" 1")
