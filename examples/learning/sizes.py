@@ -42,7 +42,7 @@ def critique(steps_passed: int, is_sound: bool) -> str:
 def review(answer: str, target: str) -> str:
     """Checks each step against the target's up to the first wrong one, and scores the fraction that passed.
 
-    An example is `ok ok third 0.4`. It only compares words, so learning to review teaches nothing of the sizes.
+    An example is `ok ok third 0.4`. It only compares words, and needs no knowledge of the sizes.
     """
     given, right = answer.split(), target.split()
     steps, passed = min(STEPS, len(right)), 0

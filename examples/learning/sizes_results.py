@@ -7,12 +7,14 @@ from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from sizes import review
 from sizes_probe import PRAISE, accuracy_after
 
 STUDENT_T = {5: 2.776}  # for a 95% interval of the mean, by the number of seeds
 EDGE_STEPS = 5  # A run's start and end are means over so many.
+COLOURS = "black", *TABLEAU_COLORS
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -61,7 +63,7 @@ def plot(runs: dict[str, list[Path]], path: Path) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     held_out, training = figure.subplots(1, 2)
     for place, folders in enumerate(runs.values()):
-        finals, colour = [100 * final_accuracy(folder) for folder in folders], f"C{place}"
+        finals, colour = [100 * final_accuracy(folder) for folder in folders], COLOURS[place]
         mean, margin = mean_and_margin(finals)
         held_out.errorbar(mean, place, xerr=margin, fmt="D", color=colour, capsize=3)
         held_out.plot(finals, [place] * len(finals), ".", color=colour, alpha=0.5)

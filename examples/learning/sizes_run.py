@@ -32,7 +32,7 @@ METHODS = {
 WITH_THE_PROGRAM = "alive", "soft-only", "fcp-only"
 STEPS_WITH_REVIEWS = 24  # About so many fit the budget of tokens when the policy writes the reviews.
 RATES = 2.5e-4, 5e-4, 1e-3
-TUNING_SEEDS, REPORTED_SEEDS = (1, 2), (11, 12, 13, 14, 15)
+TUNING_SEEDS, REPORTED_SEEDS = (1, 2), (21, 22, 23, 24, 25)
 WARM_UP = ["teacher.warmup_steps=30", "run.steps=30", "run.tokens=0", "optimizer.lr=3e-4"]
 
 
