@@ -80,7 +80,7 @@ class Policy:
 
 def one_batch(policy: Policy, world: World, rng: random.Random) -> dict[str, list[Sample]]:
     """Returns each term's samples, all of the same solutions."""
-    terms = defaultdict(list)
+    terms: dict[str, list[Sample]] = defaultdict(list)
     for _ in range(world.tasks_per_step):
         query, right = world.task(rng)
         prompt = f"{query} Solve"
