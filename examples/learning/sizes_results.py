@@ -63,7 +63,8 @@ def plot(runs: dict[str, list[Path]], path: Path) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     held_out, training = figure.subplots(1, 2)
     for place, folders in enumerate(runs.values()):
-        finals, colour = [100 * final_accuracy(folder) for folder in folders], COLOURS[place]
+        finals = [100 * final_accuracy(folder) for folder in folders]
+        colour = COLOURS[place % len(COLOURS)]
         mean, margin = mean_and_margin(finals)
         held_out.errorbar(mean, place, xerr=margin, fmt="D", color=colour, capsize=3)
         held_out.plot(finals, [place] * len(finals), ".", color=colour, alpha=0.5)
