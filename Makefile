@@ -10,7 +10,7 @@ $(READY): requirements.lock pyproject.toml setup.py tools/setup.sh
 	touch $@
 
 quickstart: setup
-	$(BIN)/alive train quickstart
+	$(BIN)/alive train equations
 
 # Two workers of one thread each: most of the time goes on starting processes, which threads do not hasten.
 # Without bytecode, each of those processes would compile the package again.

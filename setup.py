@@ -8,7 +8,7 @@ setup(
     package_dir={"megatron_alive.conf": "conf"},
     package_data={
         "megatron_alive.conf": ["**/*.yaml"],
-        "megatron_alive.corpus": ["sample.jsonl"],
+        "megatron_alive.corpus": ["*.jsonl"],
         "megatron_alive.report": ["assets/*"],
         "megatron_alive.launch": ["launcher.lock"],
     },

@@ -10,6 +10,10 @@ objective:
 actor:
   recompute: auto
   overlap_communication: true
+eval:
+  heldout_documents: 256
+  heldout_share: 0.1
+  every: 50
 checkpoint:
   minutes: 60
 plan:

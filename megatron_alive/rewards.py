@@ -3,8 +3,8 @@
 import asyncio
 import math
 
-from megatron_alive.evaluation.formulas import same_formula
 from megatron_alive.selfplay.own_rewards import Solution, Task
+from megatron_alive.text.formulas import same_formula
 
 
 def length_penalty(output: Solution | Task, free_share: float = 0.5, weight: float = 1.0) -> dict[str, float]:

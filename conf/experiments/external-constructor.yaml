@@ -1,3 +1,4 @@
 # The model at constructor.url constructs the tasks.
+inherits: paper
 selfplay:
   constructor: external

@@ -1,3 +1,4 @@
 # ALIVE-External: the teacher writes every review, for the whole run.
+inherits: paper
 selfplay:
   reviewer: teacher

@@ -2,7 +2,6 @@
 selfplay:
   constructor_reward: megatron_alive.rewards:spice
   repeat_penalty: 1
-  hide_target_from_fcp: true
 objective:
   divide_by_deviation: false
   drop_unsolved: true

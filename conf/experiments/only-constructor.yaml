@@ -1,4 +1,4 @@
 # Trains only the constructor term. Its reward needs solutions, but no reviews.
-inherits: no-reviewer
+inherits: [paper, no-reviewer]
 objective:
   terms: [constructor]

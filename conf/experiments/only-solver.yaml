@@ -1,4 +1,5 @@
 # Trains only the solver and FCP terms.
+inherits: paper
 objective:
   terms: [solver, fcp]
 teacher:

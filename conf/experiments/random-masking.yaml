@@ -1,5 +1,5 @@
 # Tasks hide a seeded random span instead of one that the constructor chose.
-inherits: no-reviewer
+inherits: [paper, no-reviewer]
 selfplay:
   constructor: random
 objective:

@@ -8,6 +8,6 @@ settings:
   data: {preset: wikipedia}
   eval: {heldout_documents: 512, benchmarks: [table1], limit: 500, every: 256}
 backbones:
-  qwen3-4b: {inherits: qwen3-4b}
-  qwen3-8b: {inherits: qwen3-8b}
-  qwen3-30b-a3b: {inherits: qwen3-30b-a3b-base-80gb}
+  qwen3-4b: {inherits: [qwen3-4b, paper]}
+  qwen3-8b: {inherits: [qwen3-8b, paper]}
+  qwen3-30b-a3b: {inherits: [qwen3-30b-a3b-base-80gb, paper]}

@@ -6,7 +6,7 @@ dir: runs/sweep-experts
 tokens: 500_000_000
 jobs: 4
 seeds: [0, 1]
-inherits: gpu
+inherits: [gpu, base-prompts]
 settings:
   model: {path: Qwen/Qwen3-0.6B-Base}
   data: {preset: wikipedia}

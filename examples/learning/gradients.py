@@ -1,7 +1,7 @@
 """Measures how far each term's gradient points towards the right answers, at the start of either example.
 
-    .venv/bin/python examples/learning/gradients.py facts runs/learning/model
-    .venv/bin/python examples/learning/gradients.py sizes runs/sizes/warm-up/hf
+    .venv/bin/python examples/learning/gradients.py facts runs/learning/facts/model
+    .venv/bin/python examples/learning/gradients.py sizes runs/learning/sorting/warm-up/hf
 
 It uses plain transformers and a reviewer that is always right, so neither our trainer nor a wrong review is a cause.
 """

@@ -1,4 +1,4 @@
-# The loop for the tiny model of world.py, whose prompts are a word or two. run.py adds the paths.
+# The loop for the tiny model of world.py, whose prompts are a word or two. compare.py adds the paths.
 model:
   dtype: float32
 data:
@@ -8,6 +8,7 @@ selfplay:
   tasks_per_document: 3
   solutions_per_task: 4
   mask: _
+  random_words: 1
 objective:
   algorithm: gspo
   updates_per_step: 2
@@ -22,18 +23,19 @@ rollout:
 eval:
   heldout_documents: 250
   masks_per_document: 2
-  every: 25
 checkpoint:
   every: 0
 run:
-  steps: 100
+  steps: 200
+  tokens: 40000
+  tensorboard: false
   episodes_kept: 2
 prompts:
   style: plain
   plain_format: "{prompt}"
-  # Each output is just as long as its format, and so counts as cut off.
+  # Two roles' outputs are just as long as their format, and so count as cut off. A solution must end, for FCP.
   constructor: {template: "{document} Hide", pattern: '^(\w+)$', stop: [], max_tokens: 1}
   # A solution names its clue, and then answers: "after Monday Tuesday".
-  solver: {template: "{query} Solve", pattern: '^\w+ \w+ (\w+)$', stop: [], max_tokens: 3}
+  solver: {template: "{query} Solve", pattern: '^\w+ \w+ (\w+)$', stop: [], max_tokens: 4}
   reviewer: {template: "Review {answer} {target}", pattern: '\b([01])$', stop: [], max_tokens: 2}
   fcp: {template: "{query} {critique} Solve"}

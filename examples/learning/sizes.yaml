@@ -1,4 +1,4 @@
-# The loop for the tiny model of sizes_model.py. sizes_run.py adds the paths and each method's rate.
+# The loop for the tiny model of sizes_model.py. compare.py adds the paths.
 model:
   dtype: float32
 data:
@@ -11,6 +11,8 @@ selfplay:
   max_masked_share: 1
 objective:
   constructor_kl: 0.5    # Without it so small a constructor soon forgets how to copy a span.
+optimizer:
+  lr: 1.0e-3
 rollout:
   cpu_cache_gb: 1
   max_logprob_gap: 0.01

@@ -36,6 +36,10 @@ class ServerError(RunError):
     """The servers or an endpoint failed for good. The actor is unharmed, so the run saves before it stops."""
 
 
+class GaveUp(RunError):
+    """The run is learning nothing, or getting worse. It saves before it stops, and its job is not requeued."""
+
+
 class ServersLost(Exception):
     """Every server has failed during some requests. The caller may restart them and try again."""
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError, collecting
-from megatron_alive.base.terminal import escape_in_json, printable, say
+from megatron_alive.base.terminal import escape_in_json, printable, say, warn
 from megatron_alive.config.recipes import SETTINGS, load_config, read_config, shipped_recipes
 
 MAX_PLAYED_DOCUMENTS = 1000
@@ -45,8 +45,10 @@ def play(arguments: Namespace) -> None:
     if arguments.report:
         from megatron_alive.report.page import write_episodes_page
 
-        write_episodes_page(arguments.report, "alive play", played.episodes, played.metrics)
+        write_episodes_page(arguments.report, "alive play", played.episodes, played.metrics, played.warnings)
     say("\n".join(rate_lines(played.metrics)))
+    for warning in played.warnings:
+        warn(warning)
 
 
 def _is_empty_or_episodes(file: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.benchmarks import BENCHMARK_NAMES, HELD_OUT, benchmark_names, is_own, names_of
-from megatron_alive.config.recipes import SETTINGS, flatten, overlaid, read_config, shipped_recipes
+from megatron_alive.config.recipes import SETTINGS, overlaid, read_config, shipped_recipes, stated_values
 from megatron_alive.config.schema import SourceConfig
 from megatron_alive.evaluation.exposure import run_around
 from megatron_alive.records.saved_config import read_saved_settings
@@ -20,7 +20,7 @@ TRAINED_SETTINGS = (
 # Held-out masks also take those that begin so, and the run's corpus.
 MASK_SETTINGS = (
     "prompts.", "data.max_tokens", "selfplay.mask", "selfplay.max_masked_share", "selfplay.case_sensitive",
-    "selfplay.matcher", "eval.heldout_documents", "eval.mask",
+    "selfplay.matcher", "eval.heldout_", "eval.mask", "data.question_in_every_chunk",
 )  # fmt: skip
 CORPUS_SETTINGS = tuple(f"data.{key}" for key in ("path", "sources", *SourceConfig.READING))
 LONGEST_FOLDER_NAME = 100
@@ -90,7 +90,7 @@ def _is_setting(word: str) -> bool:
 def _stated_values(given: list[str]) -> Values:
     """Returns what the recipes and overrides set. Faults in the two settings that flags add to are raised now."""
     config, problems = read_config(given, needs_model=False)
-    stated = flatten(config.model_dump(mode="json", exclude_unset=True))
+    stated = stated_values(config)
     rejected = tuple(key for key in ("eval.data", "eval.custom") if key not in stated)
     if faults := [problem for problem in problems if problem.startswith(rejected)]:
         raise UserError(*faults)

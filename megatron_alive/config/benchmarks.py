@@ -8,11 +8,16 @@ import regex
 from megatron_alive.config.schema import CustomBenchmark, EvalConfig
 from megatron_alive.text.templates import template_problems
 
-BENCHMARK_NAMES = (
-    "gsm8k", "math500", "aime24", "aime25", "mmlu-pro", "supergpqa", "gpqa-diamond", "bbeh", "logic-q", "planning-q",
-)  # fmt: skip
+# Each built-in benchmark, with about how many questions it has.
+BENCHMARK_SIZES = {
+    "gsm8k": 1319, "math500": 500, "aime24": 30, "aime25": 30, "mmlu-pro": 12_032, "supergpqa": 26_529,
+    "gpqa-diamond": 198, "bbeh": 4520, "logic-q": 1150, "planning-q": 7500,
+}  # fmt: skip
+BENCHMARK_NAMES = tuple(BENCHMARK_SIZES)
 # The benchmarks in Table 1 of the paper.
 TABLE_1 = ("mmlu-pro", "supergpqa", "bbeh", "math500", "gsm8k", "aime24")
+# AIME has 30 questions, so a single answer to each could not show a gain of a few points.
+USUAL_SAMPLES = {"aime24": 32, "aime25": 32}
 HELD_OUT = "heldout"
 JUDGE_NAMES = ("auto", "exact", "number", "letter", "formula")
 # A user's name becomes a file's name, part of a metric's key, and a row or column of tables.
@@ -57,6 +62,12 @@ def custom_settings(settings: EvalConfig, name: str) -> CustomBenchmark:
     """Returns how a benchmark is to be read, asked and judged."""
     by_name = {each: custom for word, custom in settings.custom.items() for each in names_of(word)}
     return by_name.get(name, CustomBenchmark())
+
+
+def samples_for(settings: EvalConfig, name: str) -> int:
+    """Returns how many answers each question of an eval set gets."""
+    usual = 1 if settings.temperature == 0 else USUAL_SAMPLES.get(name, 1)
+    return custom_settings(settings, name).samples or settings.samples or usual
 
 
 def own_judges(settings: EvalConfig) -> list[str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import Config, PromptsConfig
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,20 @@ def warmup_steps(config: Config) -> int:
     if not config.teacher.model or config.selfplay.reviewer == "none":
         return 0
     return min(config.teacher.warmup_steps, config.run.steps)
+
+
+def played_prompts(config: Config) -> PromptsConfig:
+    """Returns the prompts, without first words for a role that learns another author's replies.
+
+    Those do not begin with the first words, and the policy must be asked later as it was taught.
+    """
+    prompts = config.prompts
+    taught = {
+        "reviewer": warmup_steps(config) > 0 or config.selfplay.reviewer == "teacher",
+        "solver": config.selfplay.solver == "given",
+    }
+    roles = [role for role, is_taught in taught.items() if is_taught]
+    return prompts.model_copy(update={r: getattr(prompts, r).model_copy(update={"reply_start": ""}) for r in roles})
 
 
 def phase(config: Config, step: int) -> Phase:

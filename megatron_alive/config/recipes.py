@@ -11,12 +11,17 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.config.migration import migrated
 from megatron_alive.config.rules import broken_rules
 from megatron_alive.config.schema import Config, Section
 from megatron_alive.config.yaml_files import parse_yaml, read_yaml
+from megatron_alive.text.templates import FIELDS
 
 # A run's config.yaml is a recipe too; these describe the run and set nothing.
 PROVENANCE_KEYS = ("format_version", "written_by")
+BASE_PROMPTS = "base-prompts"
+# The settings of a role that make up its prompt, and are written for each other.
+WORDING = ("template", "examples", "reply_start", "pattern")
 # A wrong address may hold a password, so messages do not repeat these values.
 SECRET_KEYS = ("rollout.urls", "teacher.url", "constructor.url")
 # Parents may be shared, so a few files can inherit from each other in very many ways.
@@ -119,6 +124,34 @@ def overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
         if role.startswith("prompts.") and name in ("template", "pattern"):
             outdated |= {f"{role}.examples", f"{role}.reply_start"}
     return {key: value for key, value in earlier.items() if key not in outdated} | later
+
+
+def shipped_values(name: str) -> dict[str, Any]:
+    """Returns what a shipped recipe sets, by dotted key."""
+    return _read_recipe(shipped_recipes()[name], (), [])
+
+
+def stated_values(config: Config) -> dict[str, Any]:
+    """Returns what the config's recipes and overrides set, by dotted key."""
+    return flatten(config.model_dump(mode="json", exclude_unset=True))
+
+
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """Returns the config with these values, by dotted key, in place of its own."""
+    return Config.model_validate(_nest(stated_values(config) | values)) if values else config
+
+
+def with_base_prompts(config: Config) -> Config:
+    """Returns the config with `base-prompts` for each role whose prompt it leaves to the default.
+
+    FCP's prompt begins with the solver's examples, so it changes only with the solver's.
+    """
+    stated = stated_values(config)
+    own_roles = {role for role in FIELDS for key in WORDING if f"prompts.{role}.{key}" in stated}
+    if "solver" in own_roles:
+        own_roles.add("fcp")
+    shipped = shipped_values(BASE_PROMPTS)
+    return with_values(config, {key: value for key, value in shipped.items() if key.split(".")[1] not in own_roles})
 
 
 def _is_override(argument: str) -> bool:
@@ -232,10 +265,8 @@ def _with_parents(tree: dict[str, Any], path: Path, children: tuple[Path, ...], 
         if found == path:  # A user's quickstart.yaml that builds on the shipped one.
             found = shipped_recipes().get(path.stem, path)
         values = overlaid(values, _read_recipe(found, (*children, path), opened))
-    own = flatten({key: value for key, value in tree.items() if key not in PROVENANCE_KEYS})
-    if "format_version" in tree:  # A run's config.yaml. The first release saved this, though it holds for one command.
-        own.pop("run.accept_changes", None)
-    return overlaid(values, own)
+    own = migrated(flatten(tree), path)
+    return overlaid(values, {key: value for key, value in own.items() if key.split(".")[0] not in PROVENANCE_KEYS})
 
 
 def _read_override(override: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "externa
 # The settings of `selfplay` that take either one of these names or a user's function.
 BUILT_IN_CHOICES = {
     "constructor": CONSTRUCTORS,
-    "matcher": ("exact",),
+    "matcher": ("auto", "exact"),
     "solver_reward": ("paper",),
     "constructor_reward": ("paper",),
 }
@@ -48,11 +48,12 @@ def broken_rules(config: Config) -> Iterator[str]:
 
 def _eval_rules(settings: EvalConfig) -> Iterator[str]:
     yield from benchmark_problems(settings)
-    if settings.every and not settings.is_wanted:
+    if settings.every and not settings.is_wanted and "heldout_documents" not in settings.model_fields_set:
         yield "eval.every is set, but there is nothing to score. Set eval.heldout_documents or eval.benchmarks."
     if settings.masks_by != "random" and ":" not in settings.masks_by:
         yield f"eval.masks_by is {settings.masks_by!r}, but should be random or module:function."
-    if settings.samples > 1 and settings.temperature == 0:
+    samples = [settings.samples, *(custom.samples for custom in settings.custom.values())]
+    if settings.temperature == 0 and any(own and own > 1 for own in samples):
         yield "eval.samples is above 1, but at eval.temperature=0 they would all be the same."
 
 

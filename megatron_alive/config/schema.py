@@ -63,8 +63,8 @@ class SourceConfig(Section):
     )  # fmt: skip
 
     path: str = ""
-    """The corpus to train on: a file, folder or glob; a hub dataset as `hf:owner/name`; or `builtin:sample`, a small
-    model-written corpus.
+    """The corpus to train on: a file, folder or glob; a hub dataset as `hf:owner/name`; `builtin:sample`, a small
+    model-written corpus; or `builtin:equations`, a generated one.
     """
     preset: Literal["wikipedia", "big-math", "webinstruct", "numinamath", "code-contests", "swe-smith"] | None = None
     """Selects one of the paper's corpora and the way to read its columns. It is loaded from the hub, or from `path` if
@@ -112,6 +112,8 @@ class DataConfig(SourceConfig):
     """The most tokens in a document. Longer documents are cut into chunks, at paragraph or sentence ends where there
     are any.
     """
+    question_in_every_chunk: bool = True
+    """When a question-and-answer record is cut, each chunk of its solution begins with the question."""
     cache: str = ""
     """The folder that keeps an indexed copy of each source of 32 MB or more, so that it is read only once. If unset, it
     is `~/.cache/megatron-alive/corpora`.
@@ -151,9 +153,14 @@ class SelfPlayConfig(Section):
     """Who writes a critique and a score for each solution, after any teacher warm-up. With `none` there are no reviews,
     and the solver's reward is exact match alone.
     """
-    matcher: Name = "exact"
-    """How an answer is checked against its target: `exact` for exact match, or a `module:function` that takes the
-    answer and the target and returns whether they match.
+    reviews: Literal["trusted", "all"] = "trusted"
+    """Which reviews are written and count. With `trusted`, only [those that can help](method.md#the-gate-on-reviews),
+    and only as far as the reviewer tells the run's right solutions from its wrong ones. With `all`, as in the paper,
+    every solution is reviewed and every review counts in full.
+    """
+    matcher: Name = "auto"
+    """How an answer is checked against its target. `exact` is exact match. `auto` also compares formulas by value, in
+    documents of the maths presets. A `module:function` takes the answer and the target, and returns whether they match.
     """
     solver_reward: Name = "paper"
     """A solution's reward: `paper` for its match plus the weighted review score, or [your own](rewards.md)
@@ -163,17 +170,23 @@ class SelfPlayConfig(Section):
     """A task's reward: `paper` for 1 minus its accuracy, and 0 if nothing solved it, or [your own](rewards.md)
     `module:function`, which takes a task and returns a number or a dict of named parts.
     """
+    replace_repeats: bool = True
+    """When a model names a span that an earlier task of the document hides, [a random span](method.md#repeats) is
+    played in its place, and the constructions that named the span share its reward.
+    """
     repeat_penalty: NonNegative = 0.0
     """A task's reward is lowered by this times the [fraction of tasks that are like it](guards.md)."""
-    hide_target_from_fcp: bool = False
-    """Masks the target in the critique of FCP's prompt, so that the model cannot learn to copy it from there."""
+    hide_target_from_fcp: bool = True
+    """Masks the target and the solution's own answer in the critique of FCP's prompt, so that the model cannot learn
+    to copy either from there.
+    """
     shuffle_reviews: bool = False
     """Shuffles the reviews at random among each task's solutions. This is a control, whose reviews tell nothing."""
     feedback: str = ""
     """A positive critique under which solutions are sampled. They then get FCP's prompt instead of the solver's."""
     random_words: Count = 5
-    """The longest span that the `random` constructor hides, in words. In a script without spaces, each character counts
-    as a word.
+    """The longest span that the `random` constructor hides, or that replaces a repeat, in words. In a script without
+    spaces, each character counts as a word.
     """
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The sampling temperature of rollouts. The trainer also uses it for the log-probabilities of the `constructor` and
@@ -317,7 +330,7 @@ class FeedbackConfig(Section):
 class PromptsConfig(Section):
     style: Literal["auto", "chat", "plain"] = "auto"
     """How prompts are formatted: `chat` uses the tokenizer's chat template, and `plain` uses `plain_format`. `auto`
-    means `chat` when the tokenizer has a chat template. Qwen's base models have one too, so set `plain` for them.
+    means `chat` for a chat model and `plain` for a [base model](prompts.md#base-models), even one with a chat template.
     """
     plain_format: Name = "{prompt}\n\nResponse:\n"
     """The text that surrounds every prompt in the plain style. `{prompt}` stands for the role's filled template."""
@@ -366,6 +379,11 @@ class ObjectiveConfig(Section):
     turns: tuple[Count, Count] | None = None
     """Trains the `constructor` term alone for the first number of steps, then the other terms for the second, and so
     on. If unset, all terms train in every step.
+    """
+    averaging: Literal["auto", "sequence", "token"] = "auto"
+    """How a term's loss is averaged. `sequence` takes the mean over each sequence, and then over the sequences. `token`
+    takes one mean over all the term's tokens in the update. `auto` is `token` for the likelihood terms, where
+    `sequence` would reward short outputs, and `sequence` for the others.
     """
     divide_by_deviation: bool = True
     """Divides a group's advantages by the standard deviation of its rewards. Dr. GRPO and SPICE do not."""
@@ -681,6 +699,7 @@ class CustomBenchmark(Section):
     judge: Name = "auto"
     prompt: str = ""
     pattern: str = ""
+    samples: Count | None = None
     subset: str = ""
     split: Name = "test"
 
@@ -694,8 +713,16 @@ class EvalConfig(Section):
     """How many documents of the corpus are held out of training. The model is scored on fixed masked spans in them, at
     the same steps as on the benchmarks.
     """
+    heldout_share: Share = 1.0
+    """The largest fraction of a source's documents that is held out. A small one then gives fewer than its part of
+    `heldout_documents`. The GPU recipes set 0.1.
+    """
     every: Whole = 0
     """Also evaluates at this interval, in steps. With 0, a run evaluates only at its start and its end."""
+    stop_on_decline: bool = True
+    """The run saves and [stops](runs.md#when-a-run-gives-up) when its held-out score is clearly below its first one
+    twice in a row.
+    """
     masks_per_document: Count = 4
     """The most masked spans that are scored in each held-out document."""
     masks_by: Name = "random"
@@ -712,12 +739,15 @@ class EvalConfig(Section):
     """Maps a benchmark to [how it is read, asked and judged](evaluation.md#your-own-benchmark), as in
     `{mine: {judge: number}}`. `question`, `answer` and `options` name columns. `judge` is `auto`, `exact`, `number`,
     `letter`, `formula` or `FILE:FUNCTION`. `prompt` is a template with `{question}`, and `pattern` is a regular
-    expression that reads the answer. `subset` and `split` choose from a hub dataset.
+    expression that reads the answer. `samples` overrides `eval.samples`. `subset` and `split` choose from a hub
+    dataset.
     """
     limit: Whole = 0
     """Scores only this many questions of each benchmark, always the same ones. 0 means all of them."""
-    samples: Count = 1
-    """How many answers are sampled for each question (k). The question's score is their mean."""
+    samples: Count | None = None
+    """How many answers are sampled for each question (k). The question's score is their mean. If unset, it is 32 for
+    AIME, unless `temperature` is 0, and 1 otherwise.
+    """
     temperature: NonNegative | None = None
     """The sampling temperature of evaluation. If unset, it is 0 when `samples` is 1, and 0.7 otherwise."""
     max_tokens: Count = 4096
@@ -734,11 +764,10 @@ class EvalConfig(Section):
     def is_wanted(self) -> bool:
         return bool(self.benchmarks or self.heldout_documents)
 
-    @property
-    def sampling_temperature(self) -> float:
+    def temperature_for(self, samples: int) -> float:
         if self.temperature is not None:
             return self.temperature
-        return 0.7 if self.samples > 1 else 0.0
+        return 0.7 if samples > 1 else 0.0
 
 
 class CheckpointConfig(Section):
@@ -769,6 +798,10 @@ class RunConfig(Section):
     """How many steps to train for. A run with `replay` that does not set this takes every recorded step."""
     tokens: Whole = 0
     """Also ends the run after the step in which it reaches this many generated tokens in all. 0 means no limit."""
+    patience: Whole = 20
+    """The run saves and [stops](runs.md#when-a-run-gives-up) after this many steps in a row in which no task was
+    usable. 0 means never.
+    """
     seed: Whole = 0
     """The seed for the order of the documents and for sampling."""
     episodes_kept: Whole = 8
@@ -842,7 +875,12 @@ class Config(Section):
     @property
     def reads_corpus(self) -> bool:
         """Returns whether self-play, or else the held-out masks, need documents."""
-        return self.selfplay.task == "span" or bool(self.eval.heldout_documents)
+        is_given = bool(self.data.path or self.data.preset or self.data.sources)
+        return self.selfplay.task == "span" or (is_given and bool(self.eval.heldout_documents))
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval.heldout_documents) and self.reads_corpus and not self.run.replay
 
     @property
     def teacher_template(self) -> str:

@@ -22,6 +22,7 @@ class Document:
     is_code: bool = False
     # Records that are about one passage, or ask one question, share this hash. It is left out of the fingerprint.
     group: str = ""
+    is_maths: bool = False  # It follows from the source's preset, and is not stored.
 
 
 def last_mention(answer: str, text: str) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_alive.base.errors import UserError
 from megatron_alive.corpus.source_code import CODE_SUFFIXES, VENDORED_FOLDERS, why_not_handwritten
 
-SAMPLE = "builtin:sample"
+BUILT_IN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("sample", "equations")}
 HUB = "hf:"
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 FORMATS = {
@@ -69,7 +69,7 @@ def list_files(pattern: str, kind: str = "corpus", formats: Collection[str] = ()
 
     `kind` is for messages, and `formats` is the setting `data.formats`.
     """
-    path = Path(__file__).with_name("sample.jsonl") if pattern == SAMPLE else Path(os.path.expanduser(pattern))  # noqa: PTH111
+    path = BUILT_IN.get(pattern) or Path(os.path.expanduser(pattern))  # noqa: PTH111
     if os.path.isfile(path):  # noqa: PTH113 (Path's own raises for a name that is too long)
         if suffix(path) in CONVERTERS:
             raise UserError(_why_left_out(path))

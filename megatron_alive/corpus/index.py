@@ -89,7 +89,7 @@ class Index:
         """Returns the piece of that number."""
         start, end = _bounds(self._descriptors["offsets"], number)
         encoded = os.pread(self._descriptors["pieces"], end - start, start)
-        return Document(**orjson.loads(encoded))
+        return Document(**orjson.loads(encoded), is_maths=self.source.is_maths)
 
     def document(self, number: int) -> list[Document]:
         """Returns all the pieces of the document of that number."""

@@ -239,6 +239,7 @@ PRESETS = {
     "code-contests": Preset("deepmind/code_contests", Layout(("description", "solutions"), _code_contests)),
     "swe-smith": Preset("SWE-bench/SWE-smith", Layout(("problem_statement", "patch"), _swe_smith)),
 }
+MATHS_PRESETS = ("big-math", "webinstruct", "numinamath")
 CODE_LAYOUTS = (
     PRESETS["code-contests"].layout,
     PRESETS["swe-smith"].layout,

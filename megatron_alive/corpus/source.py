@@ -13,9 +13,9 @@ from megatron_alive.corpus.chats import without_false_chats
 from megatron_alive.corpus.chunking import pieces
 from megatron_alive.corpus.columns import column_of, plain_name
 from megatron_alive.corpus.document import Document
-from megatron_alive.corpus.files import FORMATS, SAMPLE, TABLES, Listing, hub_name, list_files, suffix
+from megatron_alive.corpus.files import FORMATS, TABLES, Listing, hub_name, list_files, suffix
 from megatron_alive.corpus.images import with_short_images, without_images
-from megatron_alive.corpus.layouts import PRESETS, Layout, wanted_layout
+from megatron_alive.corpus.layouts import MATHS_PRESETS, PRESETS, Layout, wanted_layout
 from megatron_alive.corpus.pages import html_text, pdf_text
 from megatron_alive.corpus.readers import (
     BATCH_ROWS,
@@ -37,7 +37,7 @@ SNIFFED_CHARACTERS = 1024
 
 def open_sources(data: DataConfig, legacy: bool = False) -> list["Source"]:
     if not (data.sources or data.path or data.preset):
-        raise UserError(f"data.path is not set. Give a file, folder, glob or hub dataset, or {SAMPLE}.")
+        raise UserError("data.path is not set. Give a file, folder, glob or hub dataset, or builtin:sample.")
     return [Source(config, legacy=legacy) for config in data.sources or [data]]
 
 
@@ -54,6 +54,8 @@ class Source:
         self._kind = kind
         self.name = config.path or PRESETS[config.preset or ""].dataset
         self.dataset_name = hub_name(config.path) if config.path else self.name
+        maths_datasets = [PRESETS[name].dataset for name in MATHS_PRESETS]
+        self.is_maths = config.preset in MATHS_PRESETS or self.dataset_name in maths_datasets
         self.listing = Listing() if self.dataset_name else list_files(config.path, kind, config.formats, legacy)
 
     def _files(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """The corpus as an endless, seeded sequence of chunks."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, count, islice, pairwise
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.seeds import derive_seed, permuted_index
-from megatron_alive.config.schema import DataConfig
+from megatron_alive.config.schema import Config, DataConfig
 from megatron_alive.corpus.chunking import Span, TokenStarts, chunk_spans, is_scrap, pieces, without_scraps
 from megatron_alive.corpus.document import Document
 from megatron_alive.corpus.index import PIECE_CHARACTERS, Index, usual_cache
@@ -17,6 +18,11 @@ from megatron_alive.corpus.source import open_sources
 WINDOW = 256
 # A fixed question is tokenised whole, which takes some hundred bytes of memory for each character.
 MAX_FIXED_CHARACTERS = 2**20
+# The most of a chunk that its record's question may take.
+QUESTION_SHARE = 0.75
+JOIN_TOKENS = 2  # allowed for where two texts meet, since they can tokenise differently there
+# In a source of up to so many documents, the groups of the held-out ones are counted too.
+COUNTED_DOCUMENTS = 20_000
 
 
 class Corpus:
@@ -29,8 +35,9 @@ class Corpus:
         seed: int,
         held_out: int = 0,
         legacy_order: bool = False,
+        held_out_share: float = 1.0,
     ) -> None:
-        """Indexes the sources, and sets `held_out` documents aside for evaluation.
+        """Indexes the sources, and sets `held_out` documents aside for evaluation, up to `held_out_share` of each.
 
         Without `token_starts`, records are not cut into chunks but stay whole, as fixed questions.
 
@@ -40,6 +47,7 @@ class Corpus:
         """
         self._legacy_order = legacy_order
         self._max_tokens = data.max_tokens
+        self._repeats_question = data.question_in_every_chunk
         self._token_starts = token_starts
         self._seed = seed
         cache = Path(data.cache).expanduser() if data.cache else usual_cache()
@@ -53,7 +61,7 @@ class Corpus:
         fingerprints = [index.summary.fingerprint for index in self.indexes]
         self.fingerprint = f"{derive_seed(fingerprints, self.mix_fractions):016x}"
 
-        self.held_out = self._hold_out(held_out)
+        self.held_out = self._hold_out(held_out, held_out_share)
         # They are known by their text, so that their copies elsewhere in the corpus stay out of training too.
         self._held_out_texts = {piece.text for document in self.held_out for piece in document}
         groups = ["" if legacy_order else document[0].group for document in self.held_out]
@@ -76,7 +84,7 @@ class Corpus:
                     f"{piece.text[:40]!r}. A fixed question's record may have {MAX_FIXED_CHARACTERS:,}. Remove it."
                 )
 
-    def _hold_out(self, number: int) -> list[list[Document]]:
+    def _hold_out(self, number: int, share: float) -> list[list[Document]]:
         """Returns the pieces of each held-out document. The sources give documents in proportion to the mix.
 
         They are the same documents whatever the seed, so that runs can be compared.
@@ -87,11 +95,13 @@ class Corpus:
         for index, (start, end) in zip(self.indexes, pairwise(edges), strict=True):
             taken = end - start
             size = index.summary.documents
+            if share < 1:
+                taken = _most_to_hold_out(index, taken, share)
             if taken >= size:
                 raise UserError(
                     f"eval.heldout_documents would take {taken} of the {size} documents of {index.source.name}."
                 )
-            held += [index.document(permuted_index(position, size, "held out")) for position in range(taken)]
+            held += [_held_out_document(index, position) for position in range(taken)]
         return held
 
     def _rewind(self) -> None:
@@ -114,16 +124,37 @@ class Corpus:
         """
         if self._token_starts is None:
             return [piece]
-        texts = [piece.text[start:end] for start, end in self._spans(piece.text, self._token_starts)]
+        texts = self._texts(piece.text, self._max_tokens)
         if len(texts) == 1:
             return [replace(piece, text=texts[0])]
-        *earlier, last = texts
-        chunks = [Document(text, is_code=piece.is_code) for text in earlier]
-        return [*chunks, Document(last, answer=piece.answer, is_code=piece.is_code)]
+        if self._repeats_question and piece.question:
+            texts = self._texts_with_question(piece) or texts
+        *earlier, last = [Document(text, is_code=piece.is_code, is_maths=piece.is_maths) for text in texts]
+        return [*earlier, replace(last, answer=piece.answer)]
 
-    def _spans(self, text: str, token_starts: TokenStarts) -> list[Span]:
-        """Returns the start and end of each chunk of the text."""
+    def _texts_with_question(self, piece: Document) -> list[str]:
+        """Cuts what follows the question, and puts the question before each part. Without such a text it gives none.
+
+        A question that would leave too little room is cut as well. Its last part then stands for it.
+        """
+        assert self._token_starts
         limit = self._max_tokens
+        before, question, rest = piece.text.partition(piece.question)
+        if not rest.strip():
+            return []
+        question, earlier = (before + question).strip(), list[str]()
+        if len(self._texts(question, int(QUESTION_SHARE * limit))) > 1:
+            *earlier, question = self._texts(question, limit // 2)
+        question += "\n\n"
+        room = max(1, limit - len(self._token_starts(question)) - JOIN_TOKENS)
+        return [*earlier, *(question + text for text in self._texts(rest, room))]
+
+    def _texts(self, text: str, limit: int) -> list[str]:
+        assert self._token_starts
+        return [text[start:end] for start, end in self._spans(text, limit, self._token_starts)]
+
+    def _spans(self, text: str, limit: int, token_starts: TokenStarts) -> list[Span]:
+        """Returns the start and end of each chunk of the text."""
         if self._legacy_order:
             return list(chunk_spans(text, limit, token_starts))
         # The index keeps a record with a question whole, and a tokenizer needs far more memory than the text does.
@@ -177,6 +208,29 @@ class Corpus:
                     piece = replace(piece, text="\n".join([piece.text, *rest]))
             chunks += self.chunks(piece)
         return chunks
+
+
+def open_corpus(config: Config, token_starts: TokenStarts | None, legacy_order: bool = False) -> Corpus:
+    """Returns a run's corpus, with its held-out documents set aside."""
+    held_out, share = config.eval.heldout_documents, config.eval.heldout_share
+    return Corpus(config.data, token_starts, config.run.seed, held_out, legacy_order, share)
+
+
+def _held_out_document(index: Index, position: int) -> list[Document]:
+    return index.document(permuted_index(position, index.summary.documents, "held out"))
+
+
+def _most_to_hold_out(index: Index, wanted: int, share: float) -> int:
+    """Returns how many documents can be held out within the share. Each takes its group or its copies with it."""
+    size = index.summary.documents
+    allowed = int(share * size)
+    if size > COUNTED_DOCUMENTS:
+        return min(wanted, allowed)
+    firsts = (_held_out_document(index, position)[0] for position in range(size))
+    groups = [first.group or hash(first.text) for first in firsts]
+    members = Counter(groups)
+    lost = accumulate(members.pop(group, 0) for group in groups[:wanted])
+    return sum(total <= allowed for total in lost)
 
 
 def _scraps_after(index: Index, number: int) -> list[str]:

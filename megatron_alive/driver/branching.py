@@ -14,6 +14,7 @@ from megatron_alive.base.json_files import encode_lines
 from megatron_alive.base.terminal import say, warn
 from megatron_alive.checkpoint.lora_record import check_same_adapters
 from megatron_alive.checkpoint.manifest import verify_checkpoint
+from megatron_alive.config.benchmarks import HELD_OUT
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.resuming import check_optimizer_state
 from megatron_alive.models.architecture import read_architecture
@@ -44,6 +45,9 @@ def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
             say("The parent's scores are not taken over, since they may be of other questions.")
         else:
             _copy_lines(parent.run.read_evaluations(), parent.step, folder.evaluations)
+            if (first_answers := parent.run.answers_file(0, HELD_OUT)).is_file():  # Its change is from the same start.
+                folder.answers_file(0, HELD_OUT).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(first_answers, folder.answers_file(0, HELD_OUT))
     write_config(folder, config, inputs.fingerprints, parent)
     target = folder.checkpoints / step_name(parent.step)
     with explaining_a_full_disk("The checkpoint was not copied", target), atomic_folder(target) as copy:

@@ -15,6 +15,7 @@ from megatron_alive.checkpoint.manifest import EXPORTED_STEP, write_manifest
 from megatron_alive.config.schema import CheckpointConfig
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
+from megatron_alive.driver.policy import Policy
 from megatron_alive.driver.sources import Progress
 from megatron_alive.plan.disk import DiskNeeds
 from megatron_alive.records.batch import Batch, write_ahead
@@ -24,7 +25,8 @@ from megatron_alive.records.folder import RunFolder, by_step, step_name
 def check_disk(folder: RunFolder, needs: DiskNeeds) -> None:
     """Raises unless the disk has room for all the weights that the run will still write."""
     saved = [path for parent in (folder.checkpoints, folder.snapshots) for path in parent.glob("step_*/**/*.distcp")]
-    needed = needs.checkpoints + needs.snapshots + needs.export - sum(path.stat().st_size for path in saved)
+    saved += folder.best.glob("*.safetensors")
+    needed = needs.total - needs.records - sum(path.stat().st_size for path in saved)
     free = shutil.disk_usage(folder.path).free
     if needed > free:
         raise UserError(
@@ -78,11 +80,20 @@ class Checkpoints:
                     atomic_folder(own.adapter) as folder,
                 ):
                     actor.ranks.export_adapter(folder, record.base)
-            target = own.export
-            with explaining_a_full_disk("The model was not exported", target), atomic_folder(target) as folder:
-                actor.ranks.export(folder)
-                _note_stop_ids(folder, policy.inputs)
-                (folder / EXPORTED_STEP).write_text(str(step))
+            with explaining_a_full_disk("The model was not exported", own.export), atomic_folder(own.export) as folder:
+                self._export(policy, folder, step)
+
+    def export_best(self, step: int, answers: Path) -> None:
+        """Replaces `best/` with the policy. Its held-out answers go with it, since a resume may take the step back."""
+        target = self._folder.best
+        with explaining_a_full_disk("The best model was not saved", target), atomic_folder(target) as folder:
+            self._export(self._policies.main, folder, step)
+            shutil.copyfile(answers, folder / self._folder.best_answers.name)
+
+    def _export(self, policy: Policy, folder: Path, step: int) -> None:
+        self._policies.take_turn(policy).ranks.export(folder)
+        _note_stop_ids(folder, policy.inputs)
+        (folder / EXPORTED_STEP).write_text(str(step))
 
     async def _snapshot_if_due(self, progress: Progress) -> None:
         every = self._settings.snapshot_every

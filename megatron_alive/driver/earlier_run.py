@@ -10,7 +10,9 @@ from megatron_alive.records.saved_config import Change, find_changes
 
 def check_earlier_run(inputs: Inputs, folder: RunFolder, budget: Budget) -> None:
     changes = find_changes(folder, inputs.config, inputs.fingerprints)
-    if any(inputs.policy.folder.is_relative_to(weights) for weights in (folder.export, folder.checkpoints)):
+    if any(
+        inputs.policy.folder.is_relative_to(weights) for weights in (folder.export, folder.best, folder.checkpoints)
+    ):
         raise UserError(
             f"model.path is inside run.dir ({folder.path}), where it would be replaced. Choose another run.dir."
         )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.checkpoint.lora_record import LoraRecord
+from megatron_alive.config.phases import played_prompts
+from megatron_alive.config.recipes import with_base_prompts
 from megatron_alive.config.run_models import RunModel
 from megatron_alive.config.schema import Config
 from megatron_alive.corpus.stream import Corpus
@@ -40,10 +42,18 @@ class Inputs:
         return self.models[0]
 
 
+def suited_to_model(config: Config, folder: Path) -> Config:
+    """Gives a base model prompts with examples, where the config leaves a role's prompt to the default."""
+    for_base_model = with_base_prompts(config)
+    if config.prompts.style == "chat" or for_base_model.prompts == config.prompts or Tokenizer(folder).is_for_chat:
+        return config
+    return for_base_model
+
+
 def with_prompts(inputs: ModelInputs) -> ModelInputs:
     """Loads a model's tokenizer, and checks that every role's longest sequence fits the model."""
     config, architecture = inputs.model.config, inputs.architecture
-    prompts = Prompts(config.prompts, Tokenizer(inputs.folder))
+    prompts = Prompts(played_prompts(config), Tokenizer(inputs.folder))
     longest = prompts.longest(config.data.max_tokens)
     problems = list(context_problems(config.prompts, config.data.max_tokens, longest, architecture.context))
     if prompts.tokenizer.size > architecture.vocabulary:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_alive.base.errors import Interrupted, PluginError, ServerError
+from megatron_alive.base.errors import GaveUp, Interrupted, PluginError, ServerError
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say
 from megatron_alive.driver.checkpoints import Checkpoints
@@ -33,12 +33,21 @@ class Loop:
                     self.stop.check_before_step()
                     await self.take_step(rollouts.progress.step + 1)
                     await self.checkpoints.after_step(rollouts.progress, rollouts.ahead, rollouts.is_over)
-                    await self.evaluation.after_step(rollouts.progress.step, rollouts.is_over)
-            except (Interrupted, ServerError, PluginError) as error:
+                    await self.measure(rollouts.progress.step)
+            except (Interrupted, ServerError, PluginError, GaveUp) as error:
                 if isinstance(error, Interrupted):
                     say(f"Saving step {rollouts.progress.step} and stopping: {error}.")
                 await self.checkpoints.save(rollouts.progress, rollouts.ahead)
                 raise
+
+    async def measure(self, step: int) -> None:
+        """Scores what is due, and gives up on a run that learns nothing or makes the model worse."""
+        cause = self.recorder.lost_patience()
+        await self.evaluation.after_step(step, is_last=self.rollouts.is_over or bool(cause))
+        if not self.rollouts.is_over:
+            cause = cause or self.evaluation.decline(step)
+        if cause:
+            raise GaveUp(f"The run has stopped after step {step}. {cause}")
 
     async def take_step(self, step: int) -> None:
         """Self-play, the update, and publishing: the paper's Figure 1."""

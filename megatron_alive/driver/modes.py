@@ -14,7 +14,7 @@ from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.rules import missing_endpoints, prompt_problems
 from megatron_alive.config.schema import Config, EndpointConfig
 from megatron_alive.corpus.source import Source, open_sources
-from megatron_alive.corpus.stream import Corpus
+from megatron_alive.corpus.stream import open_corpus
 from megatron_alive.driver.inputs import Inputs, ModelInputs, with_prompts
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.selfplay_source import SelfPlaySource
@@ -26,7 +26,7 @@ from megatron_alive.evaluation.judges import JUDGE_ARGUMENTS
 from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.parent import parent_to_branch_from
-from megatron_alive.records.saved_config import has_legacy_order, with_its_own_prompts
+from megatron_alive.records.saved_config import as_it_began, has_legacy_order
 
 
 class SelfPlayMode:
@@ -36,7 +36,7 @@ class SelfPlayMode:
 
     def settled_config(self) -> Config:
         """Takes up a staged warm-up that is in the run's folder, so that its reviews are not bought again."""
-        config = with_its_own_prompts(self._config, RunFolder(self._config.run.dir))
+        config = as_it_began(self._config, RunFolder(self._config.run.dir))
         if config.teacher.stage == "live" and warmup_steps(config) and RunFolder(config.run.dir).has_staged_warmup():
             return config.changed("teacher", stage="train")
         return config
@@ -90,8 +90,7 @@ class SelfPlayMode:
         corpus, eval_sets, fingerprints = None, [], {}
         if config.reads_corpus:
             token_starts = prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
-            held_out = config.eval.heldout_documents
-            corpus = Corpus(config.data, token_starts, config.run.seed, held_out, self._has_legacy_order())
+            corpus = open_corpus(config, token_starts, self._has_legacy_order())
             fingerprints["corpus"] = corpus.fingerprint
             if corpus.held_out:
                 eval_sets.append(heldout_eval_set(config, corpus, prompts))
@@ -130,7 +129,7 @@ class ReplayMode:
         steps = run.steps if "steps" in run.model_fields_set else recorded
         if steps > recorded:
             raise UserError(f"run.steps is {steps}, but {missing} is missing. Use at most {recorded}.")
-        config = with_its_own_prompts(self._config, RunFolder(run.dir))
+        config = as_it_began(self._config, RunFolder(run.dir))
         return config.changed("run", steps=steps).changed("teacher", stage="live")
 
     def corpus_sources(self) -> list[Source]:

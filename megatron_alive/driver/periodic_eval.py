@@ -6,12 +6,17 @@ from pathlib import Path
 
 from megatron_alive.base.errors import RankError, RunError, ServerError
 from megatron_alive.base.stop import Stop
+from megatron_alive.base.tasks import in_thread
 from megatron_alive.base.terminal import say
 from megatron_alive.config.benchmarks import HELD_OUT
+from megatron_alive.config.phases import warmup_steps
+from megatron_alive.driver.checkpoints import Checkpoints
+from megatron_alive.driver.heldout_scores import HeldOutScores
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.evaluation.evaluator import Answer, Evaluator, summarise
+from megatron_alive.evaluation.results import CHANGE, difference
 from megatron_alive.evaluation.statistics import in_words
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.recorder import Recorder
@@ -23,13 +28,23 @@ async def answer_all(policies: Policies, evaluator: Evaluator, eval_set: EvalSet
 
 
 class PeriodicEvaluation:
-    def __init__(self, inputs: Inputs, policies: Policies, folder: RunFolder, recorder: Recorder, stop: Stop) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        policies: Policies,
+        folder: RunFolder,
+        recorder: Recorder,
+        checkpoints: Checkpoints,
+        stop: Stop,
+    ) -> None:
         self._config = inputs.config
         self._eval_sets = inputs.eval_sets
         self._policies = policies
         self._folder = folder
         self._recorder = recorder
+        self._checkpoints = checkpoints
         self._stop = stop
+        self._held_out = HeldOutScores(folder)
         self._done = {(line["step"], line["name"]) for line in folder.read_evaluations()}
         for eval_set in self._eval_sets:
             if eval_set.protocol and eval_set.name != HELD_OUT:  # Its columns and judge may have been found.
@@ -38,10 +53,18 @@ class PeriodicEvaluation:
     async def after_step(self, step: int, is_last: bool) -> None:
         """Scores what is due. A resumed run calls it for its checkpoint's step, in case that was cut short."""
         every = self._config.eval.every
-        if is_last or step == 0 or (every and step % every == 0):
-            for eval_set in self._eval_sets:
-                if (step, eval_set.name) not in self._done:
-                    await self._score(eval_set, step)
+        is_due = is_last or step == 0 or (every and step % every == 0)
+        for eval_set in self._eval_sets:
+            has_no_start = eval_set.name == HELD_OUT and all(name != HELD_OUT for _, name in self._done)  # in a branch
+            if (is_due or has_no_start) and (step, eval_set.name) not in self._done:
+                await self._score(eval_set, step)
+                self._done.add((step, eval_set.name))
+
+    def decline(self, step: int) -> str | None:
+        """Says why the run should stop, if this step's score shows it. A warm-up's scores do not count."""
+        if self._config.eval.stop_on_decline and (step, HELD_OUT) in self._done:
+            return self._held_out.decline(after_step=warmup_steps(self._config))
+        return None
 
     async def _score(self, eval_set: EvalSet, step: int) -> None:
         config, policy = self._config, self._policies.main
@@ -54,13 +77,25 @@ class PeriodicEvaluation:
 
         assert policy.inputs.prompts
         tokenizer = policy.inputs.prompts.tokenizer
-        evaluator = Evaluator(config.eval, config.rollout.max_requests, tokenizer, policy.servers, self._stop)
+        evaluator = Evaluator(config.rollout.max_requests, tokenizer, policy.servers, self._stop)
         try:
-            summary = summarise(await answer_all(self._policies, evaluator, eval_set, file))
+            answers = await answer_all(self._policies, evaluator, eval_set, file)
         except RankError:
             raise
         except RunError as error:  # The actor had no part in it, so the run can still save.
             raise ServerError(str(error)) from None
+        summary, change = summarise(answers), ""
+        if eval_set.name == HELD_OUT:
+            if first := self._held_out.start(answers, step):
+                summary["change"] = difference(first[1], answers)
+                change = f" | {CHANGE.format(**summary['change'])} since step {first[0]}"
+            if step == 0 or self._held_out.is_best(answers):  # Before the score is recorded, so that a resume retries.
+                await self._keep_best(step, file)
         seconds = time.monotonic() - start
         self._recorder.record_evaluation({"step": step, "name": eval_set.name, **summary, "seconds": seconds})
-        say(f"after step {step} | {eval_set.name} {in_words(summary)} of {summary['questions']:,} questions")
+        say(f"after step {step} | {eval_set.name} {in_words(summary)} of {summary['questions']:,} questions{change}")
+
+    async def _keep_best(self, step: int, answers: Path) -> None:
+        await in_thread(self._checkpoints.export_best, step, answers)
+        if self._config.rollout.colocate:  # The export took the GPUs from the servers.
+            await self._policies.publish(step)

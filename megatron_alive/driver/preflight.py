@@ -13,7 +13,7 @@ from megatron_alive.checkpoint.manifest import is_megatron
 from megatron_alive.config.layout import model_problems
 from megatron_alive.config.run_models import RunModel, run_models
 from megatron_alive.config.schema import Config
-from megatron_alive.driver.inputs import Inputs, ModelInputs
+from megatron_alive.driver.inputs import Inputs, ModelInputs, suited_to_model
 from megatron_alive.driver.modes import Mode, choose_mode
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
@@ -27,6 +27,9 @@ def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
     problems = list(known_problems)
     with collecting(problems):
         config = choose_mode(config).settled_config()
+    if config.model.path and not config.run.replay:
+        with collecting(problems):
+            config = suited_to_model(config, locate_model(config.model.path, ASSETS))
     mode = choose_mode(config)
     problems += mode.endpoint_problems()
     with collecting(problems):

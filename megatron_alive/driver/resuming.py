@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 from megatron_alive.base.atomic import remove_folder
@@ -15,6 +16,7 @@ from megatron_alive.driver.sources import Progress
 from megatron_alive.records.batch import AHEAD, Batch, read_ahead
 from megatron_alive.records.budget import generated_tokens
 from megatron_alive.records.folder import RunFolder, by_step
+from megatron_alive.selfplay.trust import Evidence
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ def resume(config: Config, folder: RunFolder, policies: Policies) -> Resumed:
         for path in damaged:  # Under their old names, pruning would keep them in place of good ones.
             path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
         trained = [line for line in folder.read_metrics() if line["step"] <= step]
-        return replace(resumed, generated=sum(map(generated_tokens, trained)))
+        progress = replace(resumed.progress, evidence=reduce(Evidence.after, trained, Evidence()))
+        return replace(resumed, progress=progress, generated=sum(map(generated_tokens, trained)))
     if damaged:
         advice = "Restore one, or move them away to start again."
         raise UserError(f"No checkpoint in {folder.checkpoints} is intact. {advice}")

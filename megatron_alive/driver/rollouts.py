@@ -66,7 +66,10 @@ class Rollouts:
     def advance(self) -> None:
         """Counts the batch that was taken as trained."""
         batch = self._started.popleft().result()
-        self.progress = Progress(self.progress.step + 1, self.progress.documents + batch.documents)
+        before = self.progress
+        self.progress = Progress(
+            before.step + 1, before.documents + batch.documents, before.evidence.after(batch.metrics)
+        )
         self._generated += generated_tokens(batch.metrics)
 
     async def publish(self) -> None:
@@ -106,7 +109,7 @@ class Rollouts:
         while earlier:
             step, batch = progress.step + 1, earlier.pop(0)
             documents = self._source.documents_in(step) or (await asyncio.shield(batch)).documents
-            progress = Progress(step, progress.documents + documents)
+            progress = replace(progress, step=step, documents=progress.documents + documents)
         start = time.monotonic()
         gathered = await self._source.gather(progress)
         return replace(gathered, metrics=gathered.metrics | {"seconds/selfplay": time.monotonic() - start})

@@ -11,13 +11,13 @@ from typing import Self
 from megatron_alive.base.errors import ServerError
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import off_the_loop, run_with_checks
-from megatron_alive.config.phases import Phase, phase
+from megatron_alive.config.phases import Phase, phase, warmup_steps
 from megatron_alive.corpus.document import Document
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.policy import Policy
 from megatron_alive.driver.sources import BatchSource, Progress
-from megatron_alive.objective.samples import Metrics, Sample
+from megatron_alive.objective.samples import POLICY_TERMS, Metrics, Sample
 from megatron_alive.records.batch import Batch
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.client import Client, requests_per_server
@@ -108,7 +108,7 @@ class SelfPlaySource(BatchSource):
             models = RoleModels(
                 policy=samplers[0], second_model=samplers[-1], teacher=teacher.ask, external=external.ask
             )
-            roles = choose_roles(config, current, models, self.teacher_stand_in)
+            roles = choose_roles(config, current, models, progress.evidence.trust, self.teacher_stand_in)
             selfplay = SelfPlay(config.selfplay, config.objective, models.policy, roles)
 
             async def play_round(first: int) -> list[Episode]:
@@ -121,6 +121,11 @@ class SelfPlaySource(BatchSource):
         for client in self._clients:  # An evaluation may need the sockets next.
             await client.close_idle_connections()
         metrics = teacher.metrics() | external.metrics() | self._server_metrics(requests)
+        metrics["terms/policy"] = len(current.terms.intersection(POLICY_TERMS))
+        if roles.gate.trust is not None:
+            metrics["reviewer/trust"] = roles.gate.trust
+        if current.step <= warmup_steps(config):  # The teacher's reviews say nothing of the reviewer that follows it.
+            metrics["reviewer/checked"] = 0
         return await off_the_loop(self._batch, episodes, samples, metrics, current.step, oldest)
 
     def _documents(self, first: int, number: int) -> list[Document]:

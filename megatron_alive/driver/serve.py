@@ -17,7 +17,7 @@ from megatron_alive.checkpoint.manifest import is_megatron
 from megatron_alive.config.layout import model_problems
 from megatron_alive.config.run_models import served_model
 from megatron_alive.config.schema import Config
-from megatron_alive.driver.inputs import ModelInputs, with_prompts
+from megatron_alive.driver.inputs import ModelInputs, suited_to_model, with_prompts
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import locate_model
 from megatron_alive.process.agent import HOST, PORT, Agent, local_agent
@@ -39,7 +39,7 @@ def serve(config: Config, host: str, port: int) -> None:
         raise UserError(*problems)
     checked_weight_files(folder, architecture)
     sharing = decide_sharing(config.changed("rollout", urls=(), colocate=False), on_gpu=bool(visible_gpus()))
-    context = with_prompts(ModelInputs(served_model(config), folder, architecture)).context
+    context = with_prompts(ModelInputs(served_model(suited_to_model(config, folder)), folder, architecture)).context
     # vLLM cannot load a Megatron checkpoint, so such a server has random weights until a run publishes.
     spec = server_spec(config, sharing, folder, context, loads_weights=not is_megatron(folder))
     command = [{HOST: host, PORT: str(port)}.get(argument, argument) for argument in spec.command]

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.records.batch import Batch
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.samples import check_routes, read_samples
+from megatron_alive.selfplay.trust import Evidence
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Progress:
 
     step: int = 0
     documents: int = 0  # taken from the corpus
+    evidence: Evidence = field(default_factory=Evidence)  # on the reviewer, from the steps that have been trained
 
 
 class BatchSource(ABC):

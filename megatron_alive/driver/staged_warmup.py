@@ -13,13 +13,13 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import encode_lines
 from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.schema import Config
-from megatron_alive.objective.samples import Ids, Sample
+from megatron_alive.objective.samples import Sample
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.endpoint import Endpoint, request_for
 from megatron_alive.rollout.replies import Replies, Reply, reply_key
 from megatron_alive.selfplay.parsing import read_review, strip_thinking
-from megatron_alive.selfplay.play import reviewed_text
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.selfplay.reviewing import reviewed_text
 from megatron_alive.selfplay.sampler import DOCUMENT, Place, as_response
 from megatron_alive.selfplay.teacher_checks import ReviewMonitor, check_distilled
 from megatron_alive.text.templates import as_message
@@ -28,7 +28,6 @@ from megatron_alive.text.templates import as_message
 @dataclass(frozen=True)
 class TeacherQuestion:
     place: Place
-    prompt_ids: Ids
     fields: dict[str, str]
 
 
@@ -46,7 +45,7 @@ class StagedWarmup:
 
     def write(self, step: int, questions: Iterable[TeacherQuestion]) -> None:
         lines = [
-            {"place": question.place, "prompt_ids": question.prompt_ids, "fields": question.fields}
+            {"place": question.place, "fields": question.fields}
             for question in sorted(questions, key=lambda question: question.place)
         ]
         self._folder.warmup.mkdir(exist_ok=True)
@@ -88,7 +87,8 @@ class StagedWarmup:
             reply = self._reply(question)
             assert reply
             readable.append(self._is_readable(question, reply))
-            output = as_response(prompts, "reviewer", question.prompt_ids, "teacher", reply.text, reply.cut_off)
+            prompt = np.array(prompts.build("reviewer", **question.fields), np.int32)
+            output = as_response(prompts, "reviewer", prompt, "teacher", reply.text, reply.cut_off)
             if readable[-1] and len(output.ids):
                 samples.append(Sample(question.place[DOCUMENT], "distill", output.prompt_ids, output.ids))
         self._review_monitor.check(readable)
@@ -100,9 +100,7 @@ class StagedWarmup:
         for number, line in enumerate(self._folder.warmup_file(step).read_bytes().splitlines(), start=1):
             try:
                 record = orjson.loads(line)
-                yield TeacherQuestion(
-                    tuple(record["place"]), np.array(record["prompt_ids"], np.int32), record["fields"]
-                )
+                yield TeacherQuestion(tuple(record["place"]), record["fields"])
             except (ValueError, KeyError, TypeError):
                 raise UserError(
                     f"{self._folder.warmup_file(step)}, line {number} is damaged. Copy or generate the file again."

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,21 @@ from megatron_alive.base.json_files import read_lines
 from megatron_alive.base.plugins import check_signature
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say, warn
-from megatron_alive.config.benchmarks import HELD_OUT, benchmark_problems, chosen_benchmarks, names_heldout, own_judges
+from megatron_alive.config.benchmarks import (
+    HELD_OUT,
+    benchmark_problems,
+    chosen_benchmarks,
+    custom_settings,
+    names_heldout,
+    own_judges,
+    samples_for,
+)
 from megatron_alive.config.rules import is_server_address
 from megatron_alive.config.run_models import served_model
 from megatron_alive.config.schema import Config
-from megatron_alive.corpus.stream import Corpus
+from megatron_alive.corpus.stream import open_corpus
 from megatron_alive.driver.eval_model import EvalModel, open_local_model, open_served_model, open_tokenizer
-from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.driver.inputs import ModelInputs, suited_to_model
 from megatron_alive.driver.periodic_eval import answer_all
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.processes import running_policies
@@ -27,7 +35,7 @@ from megatron_alive.driver.servable import loadable_by_vllm
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.evaluation.evaluator import Answer, Evaluator
 from megatron_alive.evaluation.exposure import NO_RUN, Exposure, exposure, run_around
-from megatron_alive.evaluation.folder import BASE, MODEL, answers_file, claim_answers, write_results
+from megatron_alive.evaluation.folder import BASE, MODEL, answers_file, claim_answers, stored_samples, write_results
 from megatron_alive.evaluation.heldout import FixedTask, choose_masks, masks_eval_set
 from megatron_alive.evaluation.judges import JUDGE_ARGUMENTS
 from megatron_alive.evaluation.opening import OpenBenchmark, open_benchmark
@@ -70,7 +78,9 @@ def open_inputs(config: Config, known_problems: Sequence[str] = ()) -> EvalInput
         else:
             models[MODEL] = open_local_model(config.model.path, config.rollout.tensor)
     with collecting(problems):
-        prompts = _open_prompts(config, {role: (model.name, model.tokenizer) for role, model in models.items()})
+        if models and names_heldout(config.eval):
+            config = suited_to_model(config, next(iter(models.values())).folder)
+        prompts = _open_prompts(config, {role: model.tokenizer for role, model in models.items()})
     if not any(benchmark_problems(config.eval)):  # They are among the known problems.
         for name in chosen_benchmarks(config.eval):
             with collecting(problems):
@@ -101,14 +111,9 @@ def check_what_is_here(config: Config, known_problems: Sequence[str], shares_fil
                     open_benchmark(name, config.eval)
     tokenizers = {}
     for role, name in ((BASE, config.eval.base), (MODEL, config.model.path)):
-        try:
+        with suppress(UserError):  # It may be out of reach here.
             if name:
-                tokenizers[role] = (name, open_tokenizer(name))
-        except UserError:
-            if config.prompts.style == "auto":
-                warn(
-                    f"{name} is out of reach here. If it is a base model with a chat template, set prompts.style=plain."
-                )
+                tokenizers[role] = open_tokenizer(name)
     with collecting(problems):
         _open_prompts(config, tokenizers)
     if problems:
@@ -117,9 +122,9 @@ def check_what_is_here(config: Config, known_problems: Sequence[str], shares_fil
 
 def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
     """Writes the answers and results into `run.dir`. Run again, it asks only what is still unanswered."""
-    inputs = open_inputs(config, known_problems)
-    models, eval_sets = inputs.models, inputs.eval_sets
     out = Path(config.run.dir).expanduser().resolve()
+    inputs = open_inputs(_with_stored_samples(config, out), known_problems)
+    models, eval_sets = inputs.models, inputs.eval_sets
     if RunFolder(out).config.exists() or (out / "config.json").exists():
         raise UserError(f"{out} is the folder of a run or a model. Give the evaluation its own, with --out.")
 
@@ -127,8 +132,8 @@ def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
         "prompt": f"zero-shot, {'chat' if inputs.is_chat else 'plain'}: {INSTRUCTION.format('…')}",
         "thinking": config.prompts.thinking,
         "dtype": config.model.dtype,
-        "temperature": config.eval.sampling_temperature,
-        "samples": config.eval.samples,
+        "temperature": config.eval.temperature_for(config.eval.samples or 1),
+        "samples": config.eval.samples or 1,
         "max_tokens": config.eval.max_tokens,
     }
     with locked(out), Stop() as stop:
@@ -148,6 +153,16 @@ def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
     _print_results(inputs, protocol, summary, out)
 
 
+def _with_stored_samples(config: Config, out: Path) -> Config:
+    """Unless the settings give a number, a benchmark that the folder has answers to keeps its number of samples."""
+    customs = dict(config.eval.custom)
+    for name in chosen_benchmarks(config.eval):
+        custom, stored = custom_settings(config.eval, name), stored_samples(out, name)
+        if stored and not (config.eval.samples or custom.samples) and stored != samples_for(config.eval, name):
+            customs[name] = custom.model_copy(update={"samples": stored})
+    return config.changed("eval", custom=customs)
+
+
 def _print_results(inputs: EvalInputs, protocol: dict[str, Any], summary: dict[str, Any], out: Path) -> None:
     lines = [f"{role}: {model.name}" for role, model in inputs.models.items()]
     for key, value in protocol.items():
@@ -159,21 +174,16 @@ def _print_results(inputs: EvalInputs, protocol: dict[str, Any], summary: dict[s
     say("\n".join([*lines, f"Intervals are of 95%. Every answer is in {out}."]))
 
 
-def _open_prompts(config: Config, tokenizers: dict[str, tuple[str, Tokenizer]]) -> dict[str, Prompts]:
-    """Returns each role's prompts, given its model's name and tokenizer.
+def _open_prompts(config: Config, tokenizers: dict[str, Tokenizer]) -> dict[str, Prompts]:
+    """Returns each role's prompts, given its model's tokenizer.
 
-    Under `prompts.style=auto`, the first model settles the style for both, and a base model gets a warning.
+    Under `prompts.style=auto`, the first model settles the style for both.
     """
     settings = config.prompts
     opened = {}
-    for role, (name, tokenizer) in tokenizers.items():
+    for role, tokenizer in tokenizers.items():
         opened[role] = prompts = Prompts(settings, tokenizer)
         settings = settings.model_copy(update={"style": "chat" if prompts.chat else "plain"})
-        if config.prompts.style == "auto" and prompts.chat and not tokenizer.stops_at_turn_end:
-            warn(
-                f"{name} has a chat template, which is used, but its config does not stop at the token "
-                "that ends a turn. If it is a base model, set prompts.style=plain."
-            )
     return opened
 
 
@@ -189,7 +199,7 @@ def _open_masks(config: Config, models: dict[str, EvalModel]) -> tuple[list[Fixe
     run = run_around(models[MODEL].folder)
     legacy_order = bool(run and has_legacy_order(run))
     try:
-        corpus = Corpus(config.data, token_starts, config.run.seed, config.eval.heldout_documents, legacy_order)
+        corpus = open_corpus(config, token_starts, legacy_order)
     except UserError as error:
         advice = f"{HELD_OUT} reads the run's corpus, from this working directory, or else --data {HELD_OUT}=FILE."
         raise UserError(*error.problems, advice) from None
@@ -219,14 +229,14 @@ def _answer_the_rest(
     answers, unfinished = {}, []
     for eval_set in eval_sets:
         answers[eval_set.name] = read_lines(answers_file(folder, eval_set))
-        if len(answers[eval_set.name]) < len(eval_set.questions) * config.eval.samples:
+        if len(answers[eval_set.name]) < len(eval_set.questions) * eval_set.samples:
             unfinished.append(eval_set)
     if not unfinished:
         return answers
 
     say(f"Scoring {model.name} on {', '.join(eval_set.name for eval_set in unfinished)}.")
     with _serving(config, model, max(eval_set.context for eval_set in unfinished), folder, stop) as policies:
-        evaluator = Evaluator(config.eval, config.rollout.max_requests, model.tokenizer, policies.main.servers, stop)
+        evaluator = Evaluator(config.rollout.max_requests, model.tokenizer, policies.main.servers, stop)
         for eval_set in unfinished:
             file = answers_file(folder, eval_set)
             answers[eval_set.name] = asyncio.run(answer_all(policies, evaluator, eval_set, file))

@@ -13,13 +13,13 @@ from megatron_alive.base.errors import RunError, UserError, collecting
 from megatron_alive.base.plugins import check_signature
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say
-from megatron_alive.config.phases import main_terms
+from megatron_alive.config.phases import main_terms, played_prompts, warmup_steps
 from megatron_alive.config.run_models import RunModel, run_models
 from megatron_alive.config.schema import Config
 from megatron_alive.corpus.source import open_sources
-from megatron_alive.corpus.stream import Corpus
-from megatron_alive.driver.eval_model import open_local_model, open_served_model
-from megatron_alive.driver.inputs import Inputs, ModelInputs, with_prompts
+from megatron_alive.corpus.stream import open_corpus
+from megatron_alive.driver.eval_model import EvalModel, open_local_model, open_served_model
+from megatron_alive.driver.inputs import Inputs, ModelInputs, suited_to_model, with_prompts
 from megatron_alive.driver.modes import SelfPlayMode
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.probing import probe_endpoint
@@ -31,6 +31,7 @@ from megatron_alive.models.architecture import read_architecture
 from megatron_alive.objective.samples import Metrics
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import serving_placement
+from megatron_alive.records.failures import Sizes, failures
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.client import CompletionsClient
 from megatron_alive.selfplay.episode import Episode
@@ -41,6 +42,7 @@ from megatron_alive.selfplay.transcript import episode_lines, prompt_lines
 class Played:
     episodes: list[dict[str, Any]]  # as the lines of a run's episodes
     metrics: Metrics
+    warnings: list[str]
 
 
 class _Preview(SelfPlaySource):
@@ -54,7 +56,7 @@ class _Preview(SelfPlaySource):
 
 def play(config: Config, documents: int, known_problems: Sequence[str] = ()) -> Played:
     """Plays the documents that a run would start with, as after any warm-up, and prints what happened."""
-    inputs = _open_inputs(_for_one_round(config, documents), known_problems)
+    inputs = _open_inputs(config, documents, known_problems)
     config, prompts = inputs.config, inputs.policy.prompts
     assert prompts
     with Stop() as stop, _scratch_folder() as folder:
@@ -66,13 +68,16 @@ def play(config: Config, documents: int, known_problems: Sequence[str] = ()) -> 
             batch = preview.play_alone(Progress())
     episodes = preview.episodes
     say("\n".join([*prompt_lines(episodes, prompts, _prompted_roles(config)), *episode_lines(episodes)]))
-    return Played([episode.record() for episode in episodes], batch.metrics)
+    warnings = list(failures([batch.metrics], Sizes.of(config)).values())
+    return Played([episode.record() for episode in episodes], batch.metrics, warnings)
 
 
 def _for_one_round(config: Config, documents: int) -> Config:
     selfplay = config.selfplay
     tasks = selfplay.tasks_per_document if selfplay.cuts_documents else 1  # A fixed question then counts as a document.
-    config = config.changed("selfplay", documents_per_step=documents, tasks_per_document=tasks)
+    config = config.model_copy(update={"prompts": played_prompts(config)}) if warmup_steps(config) else config
+    # With no earlier steps a reviewer has earned no trust, and there would be hardly any review to read.
+    config = config.changed("selfplay", documents_per_step=documents, tasks_per_document=tasks, reviews="all")
     config = config.changed("objective", filter_groups=False, turns=None)
     config = config.changed("teacher", warmup_steps=0, stage="live")
     config = config.changed("eval", benchmarks=(), data={}, every=0)
@@ -87,7 +92,8 @@ def _prompted_roles(config: Config) -> list[str]:
     return [*roles, "fcp"] if "fcp" in main_terms(config) else roles
 
 
-def _open_inputs(config: Config, known_problems: Sequence[str]) -> Inputs:
+def _open_inputs(whole_run: Config, documents: int, known_problems: Sequence[str]) -> Inputs:
+    config = _for_one_round(whole_run, documents)
     if config.run.replay:
         raise UserError("run.replay is set, so this run has no self-play. Clear it with `run.replay=`.")
     mode = SelfPlayMode(config)
@@ -101,15 +107,18 @@ def _open_inputs(config: Config, known_problems: Sequence[str]) -> Inputs:
     if problems:  # Among them may be an address that holds a secret, so no server is asked.
         raise UserError(*problems)
 
-    models = [_open_model(replace(model, terms=frozenset())) for model in run_models(config)]
+    located = [_locate(model) for model in run_models(config)]
+    config = _for_one_round(suited_to_model(whole_run, located[0].folder), documents)
+    pairs = zip(run_models(config), located, strict=True)
+    models = [_open_model(replace(model, terms=frozenset()), opened) for model, opened in pairs]
     if not config.reads_corpus:
         return Inputs(config, models)
     assert models[0].prompts
     token_starts = models[0].prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
-    return Inputs(config, models, Corpus(config.data, token_starts, config.run.seed, config.eval.heldout_documents))
+    return Inputs(config, models, open_corpus(config, token_starts))
 
 
-def _open_model(model: RunModel) -> ModelInputs:
+def _locate(model: RunModel) -> EvalModel:
     config = model.config
     if model.given_urls:
         opened = open_served_model(model.given_urls, tokenizer=config.model.path)
@@ -118,6 +127,10 @@ def _open_model(model: RunModel) -> ModelInputs:
     else:
         raise UserError("model.path is not set. Give a model or a recipe, or a running server in rollout.urls.")
     say(f"Playing with {opened.name}.")
+    return opened
+
+
+def _open_model(model: RunModel, opened: EvalModel) -> ModelInputs:
     architecture = read_architecture(opened.folder)
     if opened.context:  # A running server may allow less than its model does.
         architecture = replace(architecture, context=min(opened.context, architecture.context))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from megatron_alive.base.errors import Interrupted, PluginError, RunError, collecting
+from megatron_alive.base.errors import GaveUp, Interrupted, PluginError, RunError, collecting
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say, warn
 from megatron_alive.config.phases import warmup_steps
@@ -14,6 +14,7 @@ from megatron_alive.driver import warmup
 from megatron_alive.driver.branching import start_branch
 from megatron_alive.driver.checkpoints import Checkpoints, check_disk
 from megatron_alive.driver.earlier_run import check_earlier_run
+from megatron_alive.driver.heldout_scores import HeldOutScores
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.loop import Loop
 from megatron_alive.driver.modes import choose_mode
@@ -29,6 +30,7 @@ from megatron_alive.plan.disk import disk_needs
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import Placement, local_placement
 from megatron_alive.records.budget import Budget
+from megatron_alive.records.failures import steps_without_usable_task
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.lock import locked_run
 from megatron_alive.records.parent import parent_to_branch_from
@@ -84,6 +86,7 @@ def train_at(placement: Placement | None, config: Config, known_problems: Sequen
         f"Results are in {folder.path}: {folder.metrics.name},{episodes} and the model in {folder.export.name}/. "
         "`alive report` draws them."
     )
+    _conclude(folder, loop.rollouts.progress.step, is_exported=True)
     return folder.path
 
 
@@ -97,7 +100,16 @@ def _run(loop: Loop, folder: RunFolder) -> None:
             say(f"The whole input on which your function failed is in {folder.failed_input}.")
         if warning := folder.stale_export_warning():
             warn(warning)
+        if isinstance(error, GaveUp):
+            _conclude(folder, loop.rollouts.progress.step, is_exported=False)
         raise
+
+
+def _conclude(folder: RunFolder, step: int, is_exported: bool) -> None:
+    if is_exported and steps_without_usable_task(folder.read_metrics()) == step:
+        warn("No step of this run had a usable task, so the model has had nothing to learn from.")
+    for line in HeldOutScores(folder).closing_lines(step, is_exported):
+        say(line)
 
 
 @contextmanager
@@ -120,7 +132,7 @@ def open_loop(inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop)
     rollouts = Rollouts(source, policies, config.rollout.max_staleness, budget, resumed, stop)
     checkpoints = Checkpoints(config.checkpoint, folder, policies, stop, step)
     with closing(Recorder(folder, config)) as recorder:
-        evaluation = PeriodicEvaluation(inputs, policies, folder, recorder, stop)
+        evaluation = PeriodicEvaluation(inputs, policies, folder, recorder, checkpoints, stop)
         yield Loop(rollouts, policies, recorder, checkpoints, evaluation, stop)
 
 
@@ -140,5 +152,12 @@ def _introduce(inputs: Inputs, folder: RunFolder) -> None:
             say("No warm-up in this recipe.")
         else:
             say("No teacher, so no warm-up.")
+    prompts = inputs.policy.prompts
+    if prompts and config.prompts.style == "auto" and not prompts.chat:
+        say("The model is a base model, so its prompts are plain text.")
+    if inputs.corpus and inputs.corpus.held_out:
+        say(f"{len(inputs.corpus.held_out):,} document(s) are held out, to measure the run.")
+    elif config.eval.heldout_documents and not config.run.replay:
+        warn("There is no corpus, or too small a one, to hold documents out of. The run has no held-out score.")
     policy = inputs.policy.model
     say(f"Starting {policy.ranks} rank(s) and {policy.servers} server(s); see {folder.logs}")

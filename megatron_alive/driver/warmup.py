@@ -16,7 +16,7 @@ from megatron_alive.objective.samples import Ids
 from megatron_alive.records.batch import Batch
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.lock import locked_run
-from megatron_alive.records.saved_config import with_its_own_prompts, write_config
+from megatron_alive.records.saved_config import as_it_began, write_config
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.sampler import Place
 
@@ -29,8 +29,8 @@ class _QuestionSource(SelfPlaySource):
         self.teacher_stand_in = self._collect
         return await super().gather(progress)
 
-    async def _collect(self, prompt: Ids, fields: dict[str, str], place: Place) -> None:
-        self.questions.append(TeacherQuestion(place, prompt, fields))
+    async def _collect(self, _prompt: Ids, fields: dict[str, str], place: Place) -> None:
+        self.questions.append(TeacherQuestion(place, fields))
 
 
 def generate(inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop) -> None:
@@ -56,7 +56,7 @@ def review(config: Config) -> None:
     if not folder.has_staged_warmup():
         raise UserError(f"{folder.path} has no {folder.warmup.name}/ to review. Run `alive warmup generate` first.")
     with locked_run(folder):
-        staged = StagedWarmup(with_its_own_prompts(config, folder), folder)
+        staged = StagedWarmup(as_it_began(config, folder), folder)
         tokens = staged.review()
     missing = len(staged.ungenerated())
     following = f"{missing} step(s) are not generated yet." if missing else "Next: alive warmup train"

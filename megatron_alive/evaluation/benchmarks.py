@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_alive.base.seeds import permuted_index
 from megatron_alive.evaluation import answers, letters, numbers, questbench
-from megatron_alive.evaluation.formulas import same_formula
+from megatron_alive.text.formulas import same_formula
 
 Row = dict[str, Any]
 ParsedRow = tuple[str, list[str]]  # a question, and the answers that are right

@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.seeds import permuted_index
-from megatron_alive.config.schema import SourceConfig
+from megatron_alive.config.benchmarks import samples_for
+from megatron_alive.config.schema import EvalConfig, SourceConfig
 from megatron_alive.corpus.columns import plain_name
 from megatron_alive.corpus.files import HUB, hub_name
 from megatron_alive.corpus.source import Source
@@ -30,6 +31,7 @@ class Question:
     references: tuple[str, ...]
     group: int  # questions of one group are not independent
     keeps_case: bool = False
+    is_maths: bool = False
     earlier_turns: tuple[Turn, ...] = ()  # of a conversation, whose last turn is `text`
 
 
@@ -43,6 +45,15 @@ class EvalSet:
     read: Callable[[str, bool], str | None]  # finds the answer, given an output and whether it was cut off
     judge: Callable[[str, Question], Any]  # returns a verdict, or an awaitable one
     protocol: dict[str, Any] = field(default_factory=dict)  # where it departs from the usual one
+    samples: int = 1  # answers to each question
+    temperature: float = 0.0
+
+    def sampled_as(self, settings: EvalConfig) -> "EvalSet":
+        """Returns the set with the samples and the temperature that the settings give it."""
+        samples = samples_for(settings, self.name)
+        temperature = settings.temperature_for(samples)
+        own = {} if samples == (settings.samples or 1) else {"samples": samples, "temperature": temperature}
+        return replace(self, samples=samples, temperature=temperature, protocol=self.protocol | own)
 
     @property
     def context(self) -> int:

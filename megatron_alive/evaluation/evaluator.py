@@ -13,7 +13,6 @@ from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.json_files import encode_lines, read_lines
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import gather_all, run_with_checks
-from megatron_alive.config.schema import EvalConfig
 from megatron_alive.evaluation.eval_set import EvalSet, Question
 from megatron_alive.evaluation.statistics import accuracy
 from megatron_alive.objective.samples import Ids
@@ -27,10 +26,7 @@ Answer = dict[str, Any]
 
 
 class Evaluator:
-    def __init__(
-        self, settings: EvalConfig, max_requests: int, tokenizer: Tokenizer, servers: ServerPool, stop: Stop
-    ) -> None:
-        self._settings = settings
+    def __init__(self, max_requests: int, tokenizer: Tokenizer, servers: ServerPool, stop: Stop) -> None:
         self._max_requests = max_requests
         self._tokenizer = tokenizer
         self._servers = servers
@@ -48,7 +44,7 @@ class Evaluator:
         return answers
 
     async def _answer_the_rest(self, eval_set: EvalSet, answers: list[Answer], file: Path) -> None:
-        samples = range(self._settings.samples)
+        samples = range(eval_set.samples)
         servers = len(self._servers.urls)
         done = {(answer["id"], answer["sample"]) for answer in answers}
         total = len(eval_set.questions) * len(samples)
@@ -91,7 +87,7 @@ class Evaluator:
             request = Request(
                 prompt_ids=prompt,
                 max_tokens=room,
-                temperature=self._settings.sampling_temperature,
+                temperature=eval_set.temperature,
                 seed=request_seed(eval_set.name, question.id, sample),
                 stop_ids=self._tokenizer.stop_ids,
                 stop_texts=eval_set.stop,

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_alive.config.recipes import flatten
 from megatron_alive.config.schema import Config
-from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import read_saved_settings
@@ -36,14 +34,14 @@ def run_around(model: str | Path) -> RunFolder | None:
 def exposure(weights: Path, config: Config, corpus: Corpus) -> Exposure:
     """Compares the corpus's held-out documents with every config that the weights' run and its parents have had."""
     run = run_around(weights)
-    if run is None or not (weights == run.export or weights.parent in (run.checkpoints, run.snapshots)):
+    if run is None or not (weights in (run.export, run.best) or weights.parent in (run.checkpoints, run.snapshots)):
         return NO_RUN
     verdict = Exposure(True, f"These documents were held out of the run in {run.path}.")
     visited = set()
     while run and run.path not in visited:
         visited.add(run.path)
         latest = read_saved_settings(run)
-        for saved in (latest, *(flatten(read_yaml(path)) for path in run.earlier_configs())):
+        for saved in (latest, *(read_saved_settings(run, path) for path in run.earlier_configs())):
             doubt = _doubt(run, saved, config, corpus)
             if doubt and doubt.held_out is False:
                 return doubt
@@ -61,12 +59,12 @@ def _doubt(run: RunFolder, saved: dict[str, Any], config: Config, corpus: Corpus
         return Exposure(None, f"{_UNKNOWN} {run.path} replayed the samples of {saved['run.replay']}.")
     if saved.get("written_by.fingerprints.corpus") != corpus.fingerprint:
         return Exposure(None, f"{_UNKNOWN} {run.path} had another corpus, or read or mixed it in another way.")
-    number = saved.get("eval.heldout_documents", 0)
-    if number == config.eval.heldout_documents:
+    number, share = saved["eval.heldout_documents"], saved["eval.heldout_share"]
+    if (number, share) == (config.eval.heldout_documents, config.eval.heldout_share):
         return None
     kept_out = set()
     if number:  # Which documents are held out does not depend on how they are cut into chunks.
-        theirs = Corpus(config.data, lambda _text: [], seed=0, held_out=number)
+        theirs = Corpus(config.data, lambda _text: [], seed=0, held_out=number, held_out_share=share)
         kept_out = {piece.text for document in theirs.held_out for piece in document}
     exposed = sum(any(piece.text not in kept_out for piece in document) for document in corpus.held_out)
     if not exposed:

@@ -20,6 +20,15 @@ def answers_file(folder: Path, eval_set: EvalSet) -> Path:
     return folder / f"{eval_set.name}.jsonl"
 
 
+def stored_samples(out: Path, name: str) -> int | None:
+    """Returns with how many samples a question the folder's answers to a benchmark were begun, if it has any."""
+    for role in (BASE, MODEL):
+        keys = read_lines(out / role / f"{name}.key.json")
+        if keys and read_lines(out / role / f"{name}.jsonl"):
+            return keys[0].get("samples")
+    return None
+
+
 def claim_answers(folder: Path, eval_set: EvalSet, model_fingerprint: str, protocol: dict[str, Any]) -> None:
     """Notes what the answers in the folder depend on. Raises if it has answers that depend on anything else."""
     questions = hashlib.sha256()

@@ -16,10 +16,9 @@ from megatron_alive.evaluation.judges import judge_identity
 from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay import constructors
 from megatron_alive.selfplay.masking import Masked, Masker
-from megatron_alive.selfplay.matchers import load_matcher
+from megatron_alive.selfplay.matchers import built_in, load_matcher
 from megatron_alive.selfplay.parsing import read_last, strip_thinking
 from megatron_alive.selfplay.prompts import Prompts
-from megatron_alive.text.matching import exact_match
 
 # Some spans make no task, or repeat another, so this many are tried for each that is wanted.
 TRIES = 4
@@ -30,6 +29,7 @@ class FixedTask:
     masked: Masked
     document: int  # its number among the held-out ones, or that of the first one that shares its passage
     keeps_case: bool
+    is_maths: bool
 
 
 def heldout_eval_set(config: Config, corpus: Corpus, prompts: Prompts) -> EvalSet:
@@ -47,12 +47,13 @@ def choose_masks(config: Config, corpus: Corpus) -> list[FixedTask]:
 
 def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> EvalSet:
     """Builds an eval set that uses the solver's own prompt and matcher."""
-    solver = config.prompts.solver
+    solver = prompts.config.solver
     matcher = load_matcher(config.selfplay.matcher)
 
     def judge(answer: str, question: Question) -> object:
         (target,) = question.references
-        return matcher(answer, target) if matcher else exact_match(answer, target, question.keeps_case)
+        matches = matcher or built_in(config.selfplay.matcher, question.keeps_case, question.is_maths)
+        return matches(answer, target)
 
     def read(output: str, _cut_off: bool) -> str | None:
         reply = prompts.reply("solver", output)
@@ -63,7 +64,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
         return np.array(prompts.build(name, **fields), np.int32)
 
     questions = [
-        Question(number, task.masked.query, (task.masked.target,), group=task.document, keeps_case=task.keeps_case)
+        Question(number, task.masked.query, (task.masked.target,), task.document, task.keeps_case, task.is_maths)
         for number, task in enumerate(tasks)
     ]
     return EvalSet(
@@ -83,7 +84,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
             "max_tokens": solver.max_tokens,
             **({"feedback": config.eval.feedback} if config.eval.feedback else {}),
         },
-    )
+    ).sampled_as(config.eval)
 
 
 def _choose_constructor(config: Config) -> constructors.Constructor:
@@ -111,5 +112,5 @@ async def _fixed_tasks(config: Config, corpus: Corpus) -> list[FixedTask]:
             _, masked = await construction
             if isinstance(masked, Masked) and masked.query not in queries and len(queries) < wanted:
                 queries.add(masked.query)
-                tasks.append(FixedTask(masked, corpus.held_out_firsts[number], keeps_case))
+                tasks.append(FixedTask(masked, corpus.held_out_firsts[number], keeps_case, chunk.is_maths))
     return tasks

@@ -14,8 +14,8 @@ from megatron_alive.base.errors import PluginError
 from megatron_alive.base.plugins import check_signature, load_plugin
 from megatron_alive.evaluation import answers, letters, numbers
 from megatron_alive.evaluation.benchmarks import ANSWER_WANTED, BENCHMARKS, LETTER_WANTED
-from megatron_alive.evaluation.formulas import same_formula
 from megatron_alive.selfplay.parsing import read_last
+from megatron_alive.text.formulas import same_formula
 from megatron_alive.text.matching import exact_match
 
 JUDGE_ARGUMENTS = ("answer", "target")

@@ -5,13 +5,9 @@ from itertools import chain
 import regex
 
 from megatron_alive.evaluation.answers import boxed, plain, stated
+from megatron_alive.text.matching import join_digit_groups
 
 _NUMBER = regex.compile(r"(?<![\w.])-?\d++(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")  # such as -1,000.5 or 3/4
-_GAP = r"(?: ?\\[,;:! ] ?|[ ~\u00a0\u2009\u202f])"
-_SPACED_DIGITS = regex.compile(
-    rf"(?<![\d.^_]|frac ?)\d{{1,3}}(?:{_GAP}\d{{3}}(?!\d))++"  # 7\,250
-    rf"|\.(?:\d{{3}}{_GAP}(?=\d))++"  # 0.000\,25
-)
 _UNIT_EXPONENT = regex.compile(r"(?<=\p{L} ?)\^(?:\{-?\d\}|-?\d)")
 # A word, but no LaTeX command and no x that means "times".
 _WORD = regex.compile(r"(?<![\\\p{L}])\p{L}{2}|(?<= )(?!x\b)\p{L}")
@@ -26,11 +22,6 @@ _ALTERNATIVE = regex.compile(r"\bor (?:\p{L}++ ){0,2}-?\d|\d and -?\d++(?![/\d])
 _CIRCUMSTANCE = regex.compile(r"(?i)\b(?:in|over|for|after|per|within|during|every|across) (?:the |all )?\d[\d,.]*+")
 
 _GROUP_SIZE = regex.compile(r"(?<=\d \p{L}+s) of \d++(?= \p{L})")  # the 6 of "12 boxes of 6 eggs"
-
-
-def join_digit_groups(text: str) -> str:
-    """Removes the spaces that group a number's digits in threes."""
-    return _SPACED_DIGITS.sub(lambda digits: regex.sub(_GAP, "", digits[0]), text)
 
 
 def final_number(output: str, cut_off: bool) -> str | None:

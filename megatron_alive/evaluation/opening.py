@@ -22,19 +22,19 @@ class OpenBenchmark:
     judge: Judge
     template: str
     is_users_prompt: bool
-    max_tokens: int
     protocol: dict[str, Any]  # what sets it apart from a built-in benchmark as that comes
-    feedback: str
+    settings: EvalConfig
 
     def eval_set(self, prompts: Prompts) -> EvalSet:
-        asking = QuestionPrompts(prompts, self.template, self.is_users_prompt, self.feedback)
-        eval_set = benchmark_eval_set(self.name, self.questions, prompts, self.max_tokens, self.judge, asking)
+        feedback, max_tokens = self.settings.feedback, self.settings.max_tokens
+        asking = QuestionPrompts(prompts, self.template, self.is_users_prompt, feedback)
+        eval_set = benchmark_eval_set(self.name, self.questions, prompts, max_tokens, self.judge, asking)
         protocol = dict(self.protocol)
         if "prompt" in protocol:
             protocol["prompt"] = f"{'chat' if prompts.chat else 'plain'}: {self.template!r}"
-        if self.feedback:
-            protocol["feedback"] = self.feedback
-        return replace(eval_set, protocol=protocol)
+        if feedback:
+            protocol["feedback"] = feedback
+        return replace(eval_set, protocol=protocol).sampled_as(self.settings)
 
 
 def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
@@ -65,6 +65,4 @@ def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
     template = custom.prompt or ("{question}" if has_turns else usual_template(wanted))
     if custom.prompt or is_own(name):
         protocol["prompt"] = template
-    return OpenBenchmark(
-        name, questions, judge, template, bool(custom.prompt), settings.max_tokens, protocol, settings.feedback
-    )
+    return OpenBenchmark(name, questions, judge, template, bool(custom.prompt), protocol, settings)

@@ -1,6 +1,7 @@
 """The table of `alive eval`."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -22,13 +23,17 @@ def results(answers: dict[str, dict[str, list[Answer]]]) -> dict[str, dict[str, 
     for name in answers[MODEL]:
         result = {role: summarise(answers[role][name]) for role in answers}
         if BASE in answers:
-            before = question_scores(answers[BASE][name])
-            after = question_scores(answers[MODEL][name])
-            groups = {answer["id"]: answer["group"] for answer in answers[MODEL][name]}
-            mean, low, high = paired_difference(before, after, [groups[question] for question in sorted(groups)])
-            result["difference"] = {"mean": mean, "low": low, "high": high}
+            result["difference"] = difference(answers[BASE][name], answers[MODEL][name])
         summary[name] = result
     return summary
+
+
+def difference(before: Sequence[Answer], after: Sequence[Answer]) -> dict[str, float]:
+    """Returns the change in accuracy between two models' answers to the same questions, with its paired interval."""
+    groups = {answer["id"]: answer["group"] for answer in after}
+    in_order = [groups[question] for question in sorted(groups)]
+    mean, low, high = paired_difference(question_scores(before), question_scores(after), in_order)
+    return {"mean": mean, "low": low, "high": high}
 
 
 def table(summary: dict[str, dict[str, Any]]) -> str:

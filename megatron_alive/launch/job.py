@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from megatron_alive.base.atomic import write_atomically
+from megatron_alive.base.errors import GaveUp
 from megatron_alive.base.exit_status import exit_status
 from megatron_alive.base.key import KEY_VARIABLE, run_key
 from megatron_alive.config.schema import Config
@@ -98,7 +99,11 @@ def _drive(submission: Submission) -> None:
 
     with _agents(submission):
         for job, phase in _phases(submission).items():
-            train_at(job_placement(nodes, job_sharing(config, cluster), host, job, ends_at), phase)
+            try:
+                train_at(job_placement(nodes, job_sharing(config, cluster), host, job, ends_at), phase)
+            except GaveUp:
+                Path("given-up").write_text("The run gave up, so its job is not requeued.\n")  # The batch script looks.
+                raise
     if submission.smoke:
         smoke.conclude(config)
 

@@ -8,7 +8,7 @@ from huggingface_hub.constants import HF_HOME
 from megatron_alive.config.benchmarks import chosen_benchmarks
 from megatron_alive.config.rules import BUILT_IN_CHOICES
 from megatron_alive.config.schema import Config
-from megatron_alive.corpus.files import SAMPLE, hub_name
+from megatron_alive.corpus.files import BUILT_IN, hub_name
 
 # Besides the corpus and the benchmarks, these settings hold paths. Those of a model may hold a name on the hub instead.
 FOLDER_SETTINGS = ("run.dir", "run.replay", "run.branch_from", "data.cache")
@@ -117,7 +117,7 @@ def _mapped(config: Config, change: Callable[[str, str], str]) -> Config:
     """Replaces every path on a disk with `change(key, path)`. Names on the hub stay as they are."""
 
     def change_data(key: str, path: str) -> str:
-        is_on_disk = path not in ("", SAMPLE) and not hub_name(path)
+        is_on_disk = path not in ("", *BUILT_IN) and not hub_name(path)
         return change(key, path) if is_on_disk else path
 
     sources = []

@@ -9,6 +9,8 @@ from megatron_alive.config.run_models import run_models
 from megatron_alive.config.schema import CheckpointConfig, Config
 from megatron_alive.records.folder import RunFolder
 
+HELD_OUT_DOCUMENTS = 8
+
 
 def phases(config: Config) -> list[Config]:
     """Returns the configs of two runs in the same folder: one that stops after step 1, and one that resumes it."""
@@ -17,6 +19,9 @@ def phases(config: Config) -> list[Config]:
     config = config.changed("teacher", warmup_steps=min(1, config.teacher.warmup_steps))
     if config.objective.turns:  # Each model gets one of the two steps.
         config = config.changed("objective", turns=(1, 1))
+    # Two steps are too few for the reviewer to earn trust, and the longest steps are those with every review.
+    config = config.changed("selfplay", reviews="all")
+    config = config.changed("eval", heldout_documents=min(HELD_OUT_DOCUMENTS, config.eval.heldout_documents))
     # Any other schedule would depend on the number of steps, which differs between the two.
     config = config.changed("optimizer", schedule="constant")
     return [config.changed("run", steps=steps, branch_from="") for steps in (1, 2)]
@@ -28,7 +33,7 @@ def conclude(config: Config) -> None:
     metrics = folder.read_metrics()
     save_seconds = read_manifest(folder.newest_weights(prefer_export=False))["save_seconds"]
     models = [folder.of_model(model.name) for model in run_models(config)]
-    for weights in (folder.checkpoints, *(own.export for own in models), *(own.adapter for own in models)):
+    for weights in (folder.checkpoints, folder.best, *(own.export for own in models), *(own.adapter for own in models)):
         shutil.rmtree(weights, ignore_errors=True)
 
     steps = config.run.steps

@@ -39,6 +39,7 @@ REQUEUE = """\
 requeue_while_advancing() {
     # Finished, or stopped by a mistake that another job would meet too.
     grep -qsx '[02]' "$code/exit-${SLURM_RESTART_COUNT:-0}" && return
+    [ -e "$code/given-up" ] && return
     # Not after scancel.
     for _ in 1 2 3 4 5 6; do state=$(squeue -h -j "$SLURM_JOB_ID" -o '%T %r') && break; sleep 10; done
     grep -q '^RUNNING\\|TimeLimit' <<< "$state" || return

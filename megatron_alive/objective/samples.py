@@ -16,6 +16,7 @@ Logprobs = NDArray[np.float32]
 Routes = NDArray[np.uint8 | np.uint16]
 TERMS: tuple[Term, ...] = get_args(Term)
 POLICY_TERMS = ("constructor", "solver")  # These have advantages.
+LIKELIHOOD_TERMS = ("fcp", "distill", "sft")
 Metrics = dict[str, float | None]  # None is a mean over nothing
 
 
@@ -31,6 +32,7 @@ class Sample:
     token_versions: Ids | None = None  # the same for each response token, if the weights changed within it
     routes: Routes | None = None  # the sampler's, for the prompt and all but the last token of the response
     hinted_prompt_ids: Ids | None = None  # for `sdpo`: the prompt after which the slow copy scores the response
+    weight: float = 1.0  # multiplies its loss, and is not in its term's divisor
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class WeightedSample:
     """Holds a sample as the actor takes it. To the actor, its term is only the name under which to report its loss."""
 
     sample: Sample
-    loss_weight: float  # its term's coefficient, over the number of that term's samples in the update
+    loss_weight: float  # of the mean over its tokens: its term's coefficient, times its share of the term's average
     kl: float  # the coefficient of its KL term
     slow_logprobs: Logprobs | None = None  # of its response after the hinted prompt, once the slow copy has scored it
 
@@ -82,15 +84,28 @@ def split_into_updates(samples: Sequence[Sample], objective: ObjectiveConfig) ->
 
 def _weigh(samples: Sequence[Sample], objective: ObjectiveConfig) -> list[WeightedSample]:
     """Gives each sample of one update its loss weight, and leaves out those that would have no gradient."""
-    counts = Counter(sample.term for sample in samples)
+    totals: Counter[Term] = Counter()
+    for sample in samples:
+        totals[sample.term] += _size(sample, objective.averaging)
     coefficients = term_coefficients(objective)
     kl_by_term = kl_coefficients(objective)
     weighted = []
     for sample in samples:
-        loss_weight = coefficients[sample.term] / counts[sample.term]
+        loss_weight = (
+            coefficients[sample.term] * sample.weight * _size(sample, objective.averaging) / totals[sample.term]
+        )
         kl = kl_by_term.get(sample.term, 0.0)
         # A sample with advantage 0 stays in its term's divisor, but may have no gradient of its own.
         has_gradient = sample.advantage != 0 or kl != 0 or objective.load_balancing != 0
         if loss_weight and has_gradient:
             weighted.append(WeightedSample(sample, loss_weight, kl))
     return weighted
+
+
+def _size(sample: Sample, averaging: str) -> int:
+    """Returns what a sample counts for in its term's average: one sequence, or its tokens.
+
+    A likelihood of the policy's own outputs that is divided by each one's length rewards short outputs.
+    """
+    by_token = averaging == "token" or (averaging == "auto" and sample.term in LIKELIHOOD_TERMS)
+    return len(sample.response_ids) if by_token else 1

@@ -8,6 +8,7 @@ from megatron_alive.config.schema import CheckpointConfig, Config
 from megatron_alive.models.adapters import count_adapter_parameters
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import count_parameters
+from megatron_alive.plan.workload import evaluation_turns, evaluations
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 # A master weight and Adam's two moments.
@@ -24,11 +25,12 @@ class DiskNeeds:
     checkpoints: int
     snapshots: int
     export: int
+    best: int  # two copies, since the new one is whole before the old one goes
     records: int  # an estimate, from outputs of `plan.response_share` of their limits
 
     @property
     def total(self) -> int:
-        return self.checkpoints + self.snapshots + self.export + self.records
+        return self.checkpoints + self.snapshots + self.export + self.best + self.records
 
 
 def disk_needs(config: Config, architecture: Architecture) -> DiskNeeds:
@@ -51,7 +53,8 @@ def disk_needs(config: Config, architecture: Architecture) -> DiskNeeds:
         checkpoints=checkpoints * with_optimizer,
         snapshots=snapshots * weights,
         export=(whole + adapters) * dtype_bytes,
-        records=steps * _record_bytes_per_step(config),
+        best=2 * count_parameters(architecture) * dtype_bytes if config.holds_out else 0,
+        records=steps * _record_bytes_per_step(config) + evaluations(config, steps) * _answer_bytes(config),
     )
 
 
@@ -61,6 +64,11 @@ def _most_saves(checkpoint: CheckpointConfig, steps: int) -> int:
     if checkpoint.every:
         return math.ceil(steps / checkpoint.every)
     return 0
+
+
+def _answer_bytes(config: Config) -> int:
+    turns = evaluation_turns(config)
+    return sum(TEXT_BYTES * turn.outputs * (turn.prefix_tokens + turn.mean_tokens) for turn in turns)
 
 
 def _record_bytes_per_step(config: Config) -> int:

@@ -12,7 +12,7 @@ from megatron_alive.models.architecture import Architecture
 from megatron_alive.plan.disk import DTYPE_BYTES
 from megatron_alive.plan.gpus import Speeds
 from megatron_alive.plan.memory import parameter_counts, server_memory
-from megatron_alive.plan.workload import Turn, Workload
+from megatron_alive.plan.workload import Turn, Workload, evaluation_turns
 from megatron_alive.process.sharing import Sharing
 
 # Outputs' lengths are spread evenly, up to this fraction either side of their mean, and within their limit.
@@ -76,6 +76,13 @@ def lagging_generation_seconds(
         play = generation_seconds(config, architecture, workload, speeds, cache_tokens, playing) + playing * pause
         playing = max(1.0, going_round * play / (play + update + publish))
     return (play + update + publish) / going_round - publish
+
+
+def evaluation_seconds(config: Config, architecture: Architecture, speeds: Speeds, cache_tokens: float) -> float:
+    """Returns the time of one evaluation, whose sets are answered one after another."""
+    servers = max(1, server_count(run_models(config)[0]))
+    turns = evaluation_turns(config)
+    return sum(_turn_seconds(config, architecture, speeds, turn, 1 / servers, cache_tokens) for turn in turns)
 
 
 def sync_seconds(config: Config, architecture: Architecture, speeds: Speeds, sharing: Sharing, gpus: int) -> float:

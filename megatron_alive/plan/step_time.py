@@ -1,10 +1,17 @@
 """Puts the modelled times of a step together, as its schedule does."""
 
+from dataclasses import replace
+
 from megatron_alive.config.schema import Config
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.plan.gpus import DEFAULT_GPU, speeds
 from megatron_alive.plan.hours import StepSeconds, overlaps, step_seconds
-from megatron_alive.plan.rollout_time import generation_seconds, lagging_generation_seconds, sync_seconds
+from megatron_alive.plan.rollout_time import (
+    evaluation_seconds,
+    generation_seconds,
+    lagging_generation_seconds,
+    sync_seconds,
+)
 from megatron_alive.plan.workload import Workload
 from megatron_alive.process.sharing import Sharing
 
@@ -27,4 +34,5 @@ def modelled_step(
         generation = lagging_generation_seconds(config, architecture, workload, gpu, cache_tokens, update, publish)
     else:
         generation = generation_seconds(config, architecture, workload, gpu, cache_tokens)
-    return step_seconds(generation, update, publish, overlaps(config, sharing), switch)
+    step = step_seconds(generation, update, publish, overlaps(config, sharing), switch)
+    return replace(step, evaluation=evaluation_seconds(config, architecture, gpu, cache_tokens))

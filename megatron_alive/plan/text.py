@@ -10,6 +10,7 @@ from megatron_alive.plan.recomputation import describe_recomputation
 from megatron_alive.plan.search import Search
 from megatron_alive.plan.trace import Trace
 from megatron_alive.plan.turns import Phases
+from megatron_alive.plan.workload import evaluations
 
 LABEL_WIDTH = 20
 PROSE_WIDTH = 96
@@ -178,13 +179,15 @@ def _step_rows(plan: Plan) -> dict[str, str]:
 
 
 def _run_rows(config: Config, plan: Plan) -> dict[str, str]:
-    disk = plan.disk
+    disk, scored = plan.disk, evaluations(config, run_steps(config, plan.tokens))
     teacher_calls = f"up to {plan.teacher_calls:,}"
     if not config.teacher.model:
         teacher_calls += ", if a teacher is set"
     return {
         "disk": f"{_size(disk.total)}: checkpoints {_size(disk.checkpoints)} ({_size(disk.one_checkpoint)} each), "
-        f"snapshots {_size(disk.snapshots)}, export {_size(disk.export)}, records * {_size(disk.records)}",
+        f"snapshots {_size(disk.snapshots)}, export {_size(disk.export)}, best {_size(disk.best)}, "
+        f"records * {_size(disk.records)}",
+        "evaluations *": f"{scored:,} of {plan.step_seconds.evaluation:,.0f} s each" if scored else "none",
         "teacher's calls": teacher_calls,
         "hours *": _hours(config, plan),
     }

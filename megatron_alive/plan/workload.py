@@ -1,13 +1,19 @@
-"""What one step generates and trains, if every task is valid and outputs take `plan.response_share` of their limit."""
+"""What one step generates and trains, and what one evaluation generates.
 
+Every task counts as valid and every solution as reviewed, and outputs take `plan.response_share` of their limit.
+"""
+
+import math
 from dataclasses import dataclass
 
+from megatron_alive.config.benchmarks import BENCHMARK_SIZES, HELD_OUT, chosen_benchmarks, samples_for
 from megatron_alive.config.phases import main_terms
 from megatron_alive.config.schema import Config
 from megatron_alive.selfplay.lengths import longest_sequences, rough_template_tokens
 
 # The constructors that generate on the run's own servers.
 SERVED_CONSTRUCTORS = ("policy", "frozen", "decoupled")
+QUESTION_TOKENS = 256  # a guess at the prompt of a benchmark's question
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,33 @@ def step_workload(config: Config) -> Workload:
     )
     longest = max(longest_sequences(prompts, config.data.max_tokens, template_tokens).values())
     return Workload(records, tuple(turns), tokens, query, solve.mean_tokens, longest)
+
+
+def evaluations(config: Config, steps: int) -> int:
+    """Returns how often a run of so many steps is scored."""
+    if not evaluation_turns(config):
+        return 0
+    return 1 + (math.ceil(steps / config.eval.every) if config.eval.every else 1)
+
+
+def evaluation_turns(config: Config) -> list[Turn]:
+    """Returns the generations of one evaluation. A user's own benchmark counts only with `eval.limit`."""
+    settings = config.eval
+
+    def turn(name: str, questions: int, prompt_tokens: int, limit: int) -> Turn:
+        mean = max(1, round(limit * config.plan.response_share))
+        return Turn("solver", questions, prompt_tokens, questions * samples_for(settings, name), 0, mean, limit)
+
+    turns = []
+    if config.holds_out:
+        masks = settings.heldout_documents * (settings.masks_per_document if config.selfplay.cuts_documents else 1)
+        query = config.data.max_tokens + rough_template_tokens(config.prompts)["solver"]
+        turns.append(turn(HELD_OUT, masks, query, config.prompts.solver.max_tokens))
+    for name in [] if config.run.replay else chosen_benchmarks(settings):
+        size = BENCHMARK_SIZES.get(name, settings.limit)
+        if questions := min(size, settings.limit or size):
+            turns.append(turn(name, questions, QUESTION_TOKENS, settings.max_tokens))
+    return turns
 
 
 def _trained_tokens(

@@ -1,65 +1,83 @@
 """The known ways for self-play to fail, read off a run's last steps and put in plain words."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
+
+from megatron_alive.config.recipes import flatten
+from megatron_alive.config.schema import Config
 
 WINDOW = 5  # steps
 # A warning comes when the mean over the window reaches one of these limits.
-DUPLICATE_LIMIT = 0.75
-INVALID_LIMIT = 2 / 3
-UNSOLVED_LIMIT = 0.8
+DUPLICATE_LIMIT = 0.75  # of the most that there can be, which is all of a document's tasks but one
+INVALID_LIMIT = 0.5
+TRIVIAL_LIMIT = 0.9
 CLIPPED_LIMIT = 0.8
-CUT_OFF_LIMIT = 0.75
+CUT_OFF_LIMIT = 0.5  # of any one role's outputs
 UNREADABLE_LIMIT = 2 / 3
 REVEALING_LIMIT = 0.5
 WRONG_SCORE_LIMIT = 0.6
 UNSOLVED_ADVANTAGE_LIMIT = 0.75
 # It also comes when the mean falls below one of these.
+MIN_MATCH_CHANCE = 1 / 32  # of one solution, as the fraction of tasks that none of N solved implies it
+MIN_USABLE = 0.75  # tasks for each document
+MIN_SOLUTION_SHARE = 0.01  # of the solver's max_tokens
 MIN_REVIEW_MARGIN = 0.05
-MIN_USABLE = 0.02
 MIN_ENTROPY = 0.01
-MIN_ENTROPY_RATIO = 0.25  # to the entropy of the run's first steps
+MIN_RATIO_TO_START = 0.25  # of the entropy, or of the solutions' length, to that in the run's first steps
 
 Lines = Sequence[dict[str, Any]]
 
 
-def failures(metrics: Lines) -> dict[str, str]:
+@dataclass(frozen=True)
+class Sizes:
+    """The settings that the limits follow from."""
+
+    tasks: int  # M
+    solutions: int  # N
+    solver_tokens: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls.of_saved(flatten(config.model_dump()))
+
+    @classmethod
+    def of_saved(cls, settings: dict[str, Any]) -> Self:
+        settings = flatten(Config().model_dump()) | settings
+        keys = "selfplay.tasks_per_document", "selfplay.solutions_per_task", "prompts.solver.max_tokens"
+        return cls(*(settings[key] for key in keys))
+
+
+def steps_without_usable_task(metrics: Lines) -> int:
+    """Counts such steps back from the last. A step that trains only on texts, as in a warm-up, needs no usable task."""
+
+    def is_wasted(step: dict[str, Any]) -> bool:
+        text_terms = ["distill", "sft", "sdpo"] + (["fcp"] if step.get("terms/policy") == 0 else [])
+        return step.get("rate/usable") == 0 and not any(step.get(f"trained/{term}") for term in text_terms)
+
+    return len(list(takewhile(is_wasted, reversed(metrics))))
+
+
+def failures(metrics: Lines, sizes: Sizes) -> dict[str, str]:
     """Returns a warning for each failure that the metrics show, by its name. A missing metric gives none."""
     recent = metrics[-WINDOW:]
-    found = {}
+    found = _poor_tasks(recent, sizes)
 
-    duplicates = _mean(recent, "rate/duplicate") or 0
-    if duplicates >= DUPLICATE_LIMIT:
-        found["collapse"] = (
-            f"{duplicates:.0%} of the tasks repeat another of their document: the constructor may be collapsing. "
-            "Try objective.constructor_kl, selfplay.repeat_penalty, or a lower optimizer.lr."
-        )
+    for role in ("constructor", "solver", "reviewer"):
+        cut_off = _mean(recent, f"rate/cut_off/{role}") or 0
+        if cut_off >= CUT_OFF_LIMIT:
+            found[f"cut_off/{role}"] = (
+                f"{cut_off:.0%} of the {role}'s outputs are cut off at their limit. Raise prompts.{role}.max_tokens, "
+                "or set prompts.thinking=false."
+            )
 
-    invalid = _mean(recent, "rate/invalid") or 0
-    if invalid >= INVALID_LIMIT:
-        found["invalid"] = f"{invalid:.0%} of the tasks are invalid. Check the constructor's template and pattern."
-
-    unsolved = _mean(recent, "rate/unsolved") or 0
-    if unsolved >= UNSOLVED_LIMIT:
-        found["unsolvable"] = (
-            f"{unsolved:.0%} of the valid tasks seem unsolvable: no solution matched, so they teach little. "
-            "Check the solver's template, pattern and max_tokens."
-        )
-
-    usable = _mean(recent, "rate/usable")
-    samples_nothing = _mean(recent, "tokens/generated") == 0  # Given solutions always match.
-    if usable is not None and usable < MIN_USABLE and not samples_nothing:
-        found["unusable"] = (
-            f"Only {usable:.0%} of the tasks are usable, that is, solved sometimes but not always. The others are "
-            "invalid, too hard or trivial, and give the constructor no signal."
-        )
-
-    cut_off = _mean(recent, "rate/cut_off") or 0
-    if cut_off >= CUT_OFF_LIMIT:
-        found["cut_off"] = (
-            f"{cut_off:.0%} of the outputs are cut off at their limit. Raise max_tokens for the role whose "
-            "rate/cut_off/<role> is high, or set prompts.thinking=false."
+    length, first_length = _mean(recent, "length/solver"), _mean(metrics[:WINDOW], "length/solver") or 0
+    if length and length < max(MIN_SOLUTION_SHARE * sizes.solver_tokens, MIN_RATIO_TO_START * first_length):
+        found["brief"] = (
+            f"Solutions have only {length:.0f} tokens, from {first_length:.0f} at the start, and may have "
+            f"{sizes.solver_tokens:,}: the solver hardly reasons. Check its examples, and objective.averaging."
         )
 
     unreadable = _mean(recent, "rate/unreadable") or 0
@@ -72,14 +90,17 @@ def failures(metrics: Lines) -> dict[str, str]:
     if margin is not None and margin < MIN_REVIEW_MARGIN:
         found["scores"] = (
             f"The reviewer's scores do not follow correctness: right answers get {margin:+.2f} against wrong ones. "
-            "Warm it up with a teacher, or set selfplay.reviewer=none."
         )
+        if _mean(recent, "reviewer/trust") == 0:
+            found["scores"] += "Its reviews do not count until they do. A teacher's warm-up can teach it."
+        else:
+            found["scores"] += "Warm it up with a teacher, or set selfplay.reviews=trusted."
 
     found |= _misleading_reviews(recent)
 
     first = _mean(metrics[:WINDOW], "entropy")
     entropy = _mean(recent, "entropy")
-    if first and entropy is not None and (entropy < MIN_ENTROPY_RATIO * first or entropy < MIN_ENTROPY):
+    if first and entropy is not None and (entropy < MIN_RATIO_TO_START * first or entropy < MIN_ENTROPY):
         found["entropy"] = (
             f"Entropy is collapsing: {entropy:.2f} nats a token, from {first:.2f} at the start. The policy hardly "
             "explores any more. Lower optimizer.lr, or set objective.solver_kl."
@@ -91,6 +112,40 @@ def failures(metrics: Lines) -> dict[str, str]:
             f"Nearly everything is clipped: {clipped:.0%} of the tokens in a step's later updates give no gradient. "
             "Lower objective.updates_per_step or optimizer.lr, or widen the clip."
         )
+    return found
+
+
+def _poor_tasks(recent: Lines, sizes: Sizes) -> dict[str, str]:
+    found = {}
+    duplicates = _mean(recent, "rate/duplicate")
+    if duplicates and duplicates >= DUPLICATE_LIMIT * (1 - 1 / sizes.tasks):
+        found["collapse"] = (
+            f"{duplicates:.0%} of the tasks repeat another of their document: the constructor may be collapsing. "
+            "Keep selfplay.replace_repeats on, and try objective.constructor_kl or a lower optimizer.lr."
+        )
+
+    invalid = _mean(recent, "rate/invalid") or 0
+    if invalid >= INVALID_LIMIT:
+        found["invalid"] = f"{invalid:.0%} of the tasks are invalid. Check the constructor's template and pattern."
+
+    unsolved = _mean(recent, "rate/unsolved") or 0
+    if unsolved >= (1 - MIN_MATCH_CHANCE) ** sizes.solutions:
+        found["unsolvable"] = (
+            f"{unsolved:.0%} of the valid tasks seem unsolvable: no solution matched, so they teach little. "
+            "Check the solver's template, pattern and max_tokens."
+        )
+
+    if _mean(recent, "tokens/generated") == 0:  # Given solutions always match.
+        return found
+    accuracy = _mean(recent, "accuracy") or 0
+    usable = _mean(recent, "rate/usable")
+    if usable is not None and usable * max(2, sizes.tasks) < MIN_USABLE:
+        found["unusable"] = (
+            f"Only {usable:.0%} of the tasks are usable, that is, solved sometimes but not always. The others are "
+            "invalid, too hard or trivial, and give the constructor no signal."
+        )
+        if accuracy >= TRIVIAL_LIMIT:
+            found["trivial"] = f"{accuracy:.0%} of the solutions match, so the tasks are too easy. Try a harder corpus."
     return found
 
 

@@ -9,9 +9,8 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_lines
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.manifest import EXPORTED_STEP
+from megatron_alive.config.benchmarks import HELD_OUT
 from megatron_alive.records.budget import Budget
-
-RUN_FORMAT = 1
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -23,6 +22,7 @@ TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
 EXPORT = "hf"
+BEST = "best"
 ADAPTER = "adapter"
 WARMUP = "warmup"
 REPLIES = "replies"
@@ -32,7 +32,7 @@ REPORT = "report.html"
 CORPUS_CACHE = "corpus"
 MEETING = ".meeting"
 # What an attempt leaves behind, apart from its config and the weights that it can resume from.
-RECORDS = (METRICS, EPISODES, SAMPLES, SNAPSHOTS, EVALUATIONS, ANSWERS, TENSORBOARD)
+RECORDS = (METRICS, EPISODES, SAMPLES, SNAPSHOTS, BEST, EVALUATIONS, ANSWERS, TENSORBOARD)
 
 
 def step_name(step: int) -> str:
@@ -60,6 +60,8 @@ class RunFolder:
         self.checkpoints = self.path / CHECKPOINTS
         self.snapshots = self.path / SNAPSHOTS
         self.export = self.path / EXPORT
+        self.best = self.path / BEST
+        self.best_answers = self.best / f"{HELD_OUT}.jsonl"
         self.adapter = self.path / ADAPTER
         self.warmup = self.path / WARMUP
         self.replies = self.path / REPLIES
@@ -120,8 +122,10 @@ class RunFolder:
 
     def exported_step(self) -> int:
         """Returns the step of the export, or 0 without one."""
-        marker = self.export / EXPORTED_STEP
-        return int(marker.read_text()) if marker.exists() else 0
+        return _exported_step(self.export)
+
+    def best_step(self) -> int:
+        return _exported_step(self.best)
 
     def stale_export_warning(self) -> str | None:
         """A run that was extended keeps its earlier export until it finishes again."""
@@ -145,6 +149,11 @@ class RunFolder:
         if exported > saved or (exported == saved and prefer_export):
             return self.export
         return by_step(self.checkpoints)[saved]
+
+
+def _exported_step(model: Path) -> int:
+    marker = model / EXPORTED_STEP
+    return int(marker.read_text()) if marker.exists() else 0
 
 
 def warn_if_stale_export(model: Path) -> None:

@@ -19,7 +19,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.objective.samples import Metrics
 from megatron_alive.records.batch import Batch
 from megatron_alive.records.dashboards import Dashboards
-from megatron_alive.records.failures import failures
+from megatron_alive.records.failures import Sizes, failures, steps_without_usable_task
 from megatron_alive.records.folder import RECORDS, RunFolder, by_step
 from megatron_alive.records.samples import encode_samples
 from megatron_alive.records.step_line import step_line
@@ -69,6 +69,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
         self._settings = config.run
+        self._sizes = Sizes.of(config)
         self._history = folder.read_metrics()
         self._warned_at: dict[str, int] = {}  # by a failure's name, the step
         self._dashboards = Dashboards(config, folder, [*self._history, *map(_scores, folder.read_evaluations())])
@@ -92,11 +93,21 @@ class Recorder:
 
         say(step_line(step, self._settings.steps, metrics))
         self._bar.update()
-        for name, warning in failures(self._history).items():
+        for name, warning in failures(self._history, self._sizes).items():
             if name not in self._warned_at or step >= self._warned_at[name] + REPEAT_WARNING_STEPS:
                 self._warned_at[name] = step
                 shown = batch.failing_outputs.get(name)
                 warn(f"{warning} For example:\n{shown}" if shown else warning)
+
+    def lost_patience(self) -> str | None:
+        """Says why the run should stop, if `run.patience` steps in a row have had no usable task."""
+        patience = self._settings.patience
+        if not 0 < patience <= steps_without_usable_task(self._history):
+            return None
+        found = failures(self._history, self._sizes)
+        causes = [found[name] for name in found if name.startswith(("invalid", "unsolvable", "cut_off", "trivial"))]
+        summary = f"No task was usable in {patience} step(s) in a row (run.patience), so it has nothing to learn from."
+        return " ".join([summary, *causes, "`alive play` shows what the roles write."])
 
     def record_evaluation(self, line: dict[str, Any]) -> None:
         _append(self._folder.evaluations, line)

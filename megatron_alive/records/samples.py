@@ -14,9 +14,9 @@ from megatron_alive.base.arrays import decode_array, encode_array
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import encode_lines
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.objective.samples import POLICY_TERMS, TERMS, Ids, Routes, Sample
+from megatron_alive.objective.samples import LIKELIHOOD_TERMS, TERMS, Ids, Routes, Sample
 
-# The keys of a sample's line, which are a stored format. So is `routes`, which is stored as text.
+# The keys of a sample's line, which are a stored format. So are `weight`, unless it is 1, and `routes`, as text.
 STORED_FIELDS = (
     "document", "term", "prompt_ids", "response_ids", "advantage", "sampler_logprobs", "version", "token_versions",
     "hinted_prompt_ids",
@@ -29,6 +29,8 @@ def encode_samples(samples: Iterable[Sample]) -> bytes:
 
 def _record(sample: Sample) -> dict[str, Any]:
     record = {name: getattr(sample, name) for name in STORED_FIELDS if getattr(sample, name) is not None}
+    if sample.weight != 1:
+        record["weight"] = sample.weight
     if sample.routes is not None:
         record["routes"] = encode_array(sample.routes)
     return record
@@ -79,8 +81,11 @@ def _sample(record: Any, vocabulary: int) -> Sample:
         raise ValueError(f"version is {version!r}, but should be the step whose weights sampled it, from 0")
     token_versions = _token_versions(record.get("token_versions"), version, len(response))
     routes = _routes(record.get("routes"), len(prompt) + len(response) - 1)
-    if term not in POLICY_TERMS and term != "sdpo":
-        return Sample(document, term, prompt, response, version=version, token_versions=token_versions, routes=routes)
+    weight = record.get("weight", 1.0)
+    if not _are_numbers([weight]) or weight < 0:
+        raise ValueError(f"weight is {weight!r}, but should be a number from 0")
+    if term in LIKELIHOOD_TERMS:
+        return Sample(document, term, prompt, response, None, None, version, token_versions, routes, None, weight)
     advantage, logprobs, hinted = record.get("advantage"), record.get("sampler_logprobs"), None
     if term == "sdpo":
         advantage, hinted = None, _ids(record, "hinted_prompt_ids", vocabulary)
@@ -89,7 +94,9 @@ def _sample(record: Any, vocabulary: int) -> Sample:
     if logprobs is not None and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
         raise ValueError(f"sampler_logprobs should be a list of {len(response)} numbers, one for each response id")
     logprobs = None if logprobs is None else np.array(logprobs, np.float32)
-    return Sample(document, term, prompt, response, advantage, logprobs, version, token_versions, routes, hinted)
+    return Sample(
+        document, term, prompt, response, advantage, logprobs, version, token_versions, routes, hinted, weight
+    )
 
 
 def _routes(text: Any, tokens: int) -> Routes | None:

@@ -2,20 +2,28 @@
 
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
-from megatron_alive.base.terminal import warn
 from megatron_alive.base.version import package_versions, source_commit
-from megatron_alive.config.recipes import flatten, shipped_recipes
-from megatron_alive.config.schema import USUAL_TEMPERATURE, Config, RoleConfig, SourceConfig
+from megatron_alive.config.migration import FIRST_FORMAT, FORMAT_1, RUN_FORMAT, migrated
+from megatron_alive.config.recipes import (
+    BASE_PROMPTS,
+    WORDING,
+    flatten,
+    shipped_values,
+    stated_values,
+    with_base_prompts,
+    with_values,
+)
+from megatron_alive.config.schema import USUAL_TEMPERATURE, Config, SourceConfig
 from megatron_alive.config.yaml_files import read_yaml
-from megatron_alive.records.folder import RUN_FORMAT, RunFolder
+from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.parent import Parent
-from megatron_alive.text.templates import FIELDS
 
 # These do not change what a run learns, so they may differ when it resumes. Fingerprints stand in for the inputs.
 FREE_SETTINGS = (
@@ -24,7 +32,7 @@ FREE_SETTINGS = (
     "optimizer.max_skipped_updates", "run.dir", "run.steps", "run.episodes_kept", "run.record_samples",
     "actor.compile", "actor.dispatcher", "actor.overlap_communication", "run.profile_steps",
     "run.accept_changes", "run.tokens", "run.tensorboard", "run.wandb",
-    "eval.every", "eval.benchmarks", "eval.base",
+    "eval.every", "eval.benchmarks", "eval.base", "eval.stop_on_decline", "run.patience",
     *(f"data.{key}" for key in ("path", "sources", "cache", *SourceConfig.READING)),
     *(
         f"{endpoint}.{key}"
@@ -32,6 +40,7 @@ FREE_SETTINGS = (
         for key in ("url", "key_variable", "max_requests", "timeout_seconds", "patience_seconds", "max_total_tokens")
     ),
 )  # fmt: skip
+AUTO_STYLE = "prompts.style", "auto"
 
 
 @dataclass(frozen=True)
@@ -63,49 +72,49 @@ def _origin(folder: RunFolder, parent: Parent | None) -> dict[str, Any]:
         legacy_order = bool(parent.run and has_legacy_order(parent.run))
         return {"legacy_order": legacy_order, "parent": {"run": str(source), "step": parent.step}}
     origin: dict[str, Any] = {"legacy_order": has_legacy_order(folder)}
-    saved = read_saved_settings(folder) if folder.saved_step() else {}
+    saved = _settings_of_begun_run(folder)
+    if FIRST_FORMAT in saved:
+        origin[FIRST_FORMAT.removeprefix("written_by.")] = saved[FIRST_FORMAT]
     if "written_by.parent.run" in saved:
         origin["parent"] = {key: saved[f"written_by.parent.{key}"] for key in ("run", "step")}
     return origin
 
 
-def read_saved_settings(folder: RunFolder) -> dict[str, Any]:
-    """Returns what the config holds, by dotted key, or nothing if there is no config. Refuses a later format."""
-    if not folder.config.is_file():
-        return {}
-    saved = flatten(read_yaml(folder.config))
-    version = saved.get("format_version", RUN_FORMAT)
-    if version != RUN_FORMAT:
-        raise UserError(f"{folder.config} has format {version!r}; this release reads {RUN_FORMAT}. Upgrade it.")
-    return saved
+def read_saved_settings(folder: RunFolder, file: Path | None = None) -> dict[str, Any]:
+    """Returns what the config, or an earlier one in `file`, holds by dotted key. Without a config, that is nothing."""
+    file = file or folder.config
+    return migrated(flatten(read_yaml(file)), file) if file.is_file() else {}
+
+
+def _settings_of_begun_run(folder: RunFolder) -> dict[str, Any]:
+    """Returns nothing for a run that would start again from its first step."""
+    has_begun = folder.saved_step() or folder.exported_step() or folder.has_staged_warmup()
+    return read_saved_settings(folder) if has_begun else {}
 
 
 def has_legacy_order(folder: RunFolder) -> bool:
     """Whether the run drew documents in the first release's order, which it must then keep. See `Corpus`."""
-    if not (folder.saved_step() or folder.exported_step() or folder.has_staged_warmup()):
-        return False
-    return bool(read_saved_settings(folder).get("written_by.legacy_order", True))
+    return bool(_settings_of_begun_run(folder).get("written_by.legacy_order"))
 
 
-def with_its_own_prompts(config: Config, folder: RunFolder) -> Config:
-    """Returns the config with the run's own templates in place of `base-prompts`, if the run is older than that recipe.
+def as_it_began(config: Config, folder: RunFolder) -> Config:
+    """Returns the config with which the command that began the run in this folder goes on.
 
-    The base models' recipes have inherited it since, and the command that began the run must still resume it.
+    That has the prompts that the run chose for a base model. A run that began in format 1 also keeps its own value of
+    each setting whose default or shipped value has changed since, unless the command gives another.
     """
-    if not has_legacy_order(folder):
-        return config
-    saved, shipped = read_saved_settings(folder), read_yaml(shipped_recipes()["base-prompts"])["prompts"]
-    own_roles = {}
-    for role in FIELDS:
-        settings = getattr(config.prompts, role)
-        saved_template = saved.get(f"prompts.{role}.template", settings.template)
-        is_from_the_recipe = settings.template == shipped[role]["template"]
-        if is_from_the_recipe and saved_template != settings.template:
-            examples = {"examples": (), "reply_start": ""} if isinstance(settings, RoleConfig) else {}
-            own_roles[role] = settings.model_copy(update={"template": saved_template, **examples})
-    if own_roles:
-        warn(f"{folder.path} keeps the prompts that it began with, although its recipe now has others.")
-    return config.changed("prompts", **own_roles) if own_roles else config
+    saved, base_prompts = _settings_of_begun_run(folder), shipped_values(BASE_PROMPTS)
+    if saved.get(FIRST_FORMAT) != 1:
+        has_base_prompts = any(saved.get(key) == value for key, value in base_prompts.items() if "template" in key)
+        return with_base_prompts(config) if has_base_prompts else config
+    stated, shipped = stated_values(config), base_prompts | shipped_values("gpu")
+    defaults = flatten(Config().model_dump(mode="json"))
+    kept = {}
+    for key in (*FORMAT_1, *(key for key in defaults if key.endswith(WORDING) and key.startswith("prompts."))):
+        is_the_users = key in stated and stated[key] != shipped.get(key) and (key, stated[key]) != AUTO_STYLE
+        if not is_the_users:
+            kept[key] = saved.get(key, defaults[key])
+    return with_values(config, kept)
 
 
 def find_changes(folder: RunFolder, config: Config, fingerprints: dict[str, str]) -> list[Change]:

@@ -8,6 +8,7 @@ COLUMNS = {
     "accuracy": "accuracy {:.0%}",
     "reward/constructor": "constructor reward {:.2f}",
     "review_score": "review {:.2f}",
+    "reviewer/trust": "trust {:.2f}",
     "rate/invalid": "invalid {:.0%}",
     "loss/fcp": "fcp loss {:.2f}",
     "loss/distill": "distill loss {:.2f}",

@@ -13,7 +13,7 @@ from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import encode_lines
 from megatron_alive.base.terminal import say, warn
-from megatron_alive.records.failures import failures
+from megatron_alive.records.failures import Sizes, failures
 from megatron_alive.report import charts, tables
 from megatron_alive.report.reading import EPISODE_BYTES, Episode, Run, first_episodes, read_runs
 from megatron_alive.report.sections import draw_sections
@@ -48,7 +48,7 @@ def warnings_of(runs: Sequence[Run]) -> list[tuple[str, str]]:
     """Returns each known failure that a run shows, as the run's name and the warning."""
     warnings = []
     for run in runs:
-        texts = [*failures(run.metrics).values(), run.folder.stale_export_warning()]
+        texts = [*failures(run.metrics, Sizes.of_saved(run.settings)).values(), run.folder.stale_export_warning()]
         warnings += [(run.name, text) for text in texts if text]
     return warnings
 
@@ -80,7 +80,9 @@ def write_page(
     )
 
 
-def write_episodes_page(out: Path, title: str, episodes: list[Episode], metrics: dict[str, Any]) -> None:
+def write_episodes_page(
+    out: Path, title: str, episodes: list[Episode], metrics: dict[str, Any], warnings: Sequence[str]
+) -> None:
     """Writes a page of one step's episode records, under its rates and the warnings that they give."""
     stored = [json.loads(encode_lines([episode])) for episode in episodes]  # A browser's JSON has no NaN.
     shown = first_episodes(stored, EPISODE_BYTES)
@@ -89,7 +91,7 @@ def write_episodes_page(out: Path, title: str, episodes: list[Episode], metrics:
         "step.html",
         title=title,
         rates=tables.rates(metrics),
-        warnings=list(failures([metrics]).values()),
+        warnings=warnings,
         episodes=[{"name": title, "steps": {1: shown}}] if shown else [],
         tasks=sum(len(episode["tasks"]) for episode in episodes),
         shown_tasks=sum(len(episode["tasks"]) for episode in shown),

@@ -12,6 +12,7 @@ from megatron_alive.corpus.document import Document
 from megatron_alive.objective.advantages import advantages
 from megatron_alive.objective.samples import Ids, Logprobs, Routes, Sample
 from megatron_alive.selfplay.masking import Invalid, Masked
+from megatron_alive.selfplay.trust import concordance
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ class Attempt:
     output: Output
     answer: str | None
     match: bool
-    review: Output | None
-    critique: str
-    score: float | None
-    fcp_prompt_ids: Ids | None  # None without a readable score
-    overlong: bool  # its review's or FCP's prompt did not fit the context, and so was left out
+    review: Output | None = None
+    critique: str = ""
+    score: float | None = None
+    fcp_prompt_ids: Ids | None = None  # None unless FCP trains on it
+    overlong: bool = False  # its review's or FCP's prompt did not fit the context, and so was left out
     reveals_target: bool = False  # in the critique, as FCP's prompt has it
 
 
@@ -77,6 +78,10 @@ class Task:
     reward: float
     parts: dict[str, float] = field(default_factory=dict)  # of a user's own reward, by their names
     is_dropped: bool = False  # from the solver's term
+    repeats: int | None = None  # the earlier task whose span `output` names again; `masked` is then a random one
+    corrected: Attempt | None = None  # a wrong solution that was given the target, to check the reviewer
+    needs_no_match: bool = False  # for its rewards to mean something: its target is long, or they are a user's own
+    has_deviation_floor: bool = False
 
     @property
     def accuracy(self) -> float:
@@ -90,7 +95,7 @@ class Task:
         """Tells whether it is neither too hard nor too easy to learn from."""
         if isinstance(self.masked, Problem):
             return self.masked.is_kept
-        return 0 < self.accuracy < 1  # Only these earn the constructor the paper's reward.
+        return 0 < self.accuracy < 1 or (self.needs_no_match and self.has_spread)
 
     @property
     def is_solved(self) -> bool:
@@ -101,12 +106,28 @@ class Task:
         """Tells whether the solutions' rewards differ, so that the group gives the solver a gradient."""
         return any(solution.advantage for solution in self.solutions)
 
+    @property
+    def concordance(self) -> float | None:
+        """Returns how well the reviewer told its right solutions from its wrong ones, if it scored both kinds."""
+        attempts = [solution.attempt for solution in self.solutions] + ([self.corrected] if self.corrected else [])
+        scores = [(own.score, own.match) for own in attempts if own.score is not None and own.answer is not None]
+        return concordance([v for v, match in scores if match], [v for v, match in scores if not match])
+
 
 @dataclass(frozen=True)
 class Episode:
     document: Document
     tasks: tuple[Task, ...]
     advantages: tuple[float, ...] = ()  # the constructor's, one for each task
+    fcp_weight: float = 1.0  # of its FCP samples
+    has_deviation_floor: bool = False  # in the constructor's group
+
+    def as_constructed(self, task: Task) -> Task:
+        """Returns a task with the span that its constructor named, and that span's solutions."""
+        if task.repeats is None:
+            return task
+        original = self.tasks[task.repeats]
+        return replace(task, masked=original.masked, solutions=original.solutions)
 
     def with_advantages(self, divide_by_deviation: bool = True, drop_unsolved: bool = False) -> "Episode":
         """Returns the episode with the advantages that follow from its rewards, which must be final."""
@@ -115,12 +136,13 @@ class Episode:
             if drop_unsolved and not task.is_solved:
                 task = replace(task, is_dropped=True)
             elif task.solutions:
-                group = advantages([solution.reward for solution in task.solutions], divide_by_deviation)
+                rewards = [solution.reward for solution in task.solutions]
+                group = advantages(rewards, divide_by_deviation, task.has_deviation_floor)
                 pairs = zip(task.solutions, group, strict=True)
                 task = replace(task, solutions=tuple(replace(own, advantage=advantage) for own, advantage in pairs))
             tasks.append(task)
-        group = advantages([task.reward for task in tasks], divide_by_deviation)
-        return Episode(self.document, tuple(tasks), tuple(group))
+        group = advantages([task.reward for task in tasks], divide_by_deviation, self.has_deviation_floor)
+        return replace(self, tasks=tuple(tasks), advantages=tuple(group))
 
     def samples(self, index: int, terms: Collection[str], filter_groups: bool = False) -> list[Sample]:
         """Returns the samples of these loss terms, for the document with this index in the step.
@@ -143,7 +165,8 @@ class Episode:
                 routes = output.routes if prompt is None else None  # They hold only after the prompt that was sampled.
                 prompt = output.prompt_ids if prompt is None else prompt
                 versions = _versions(output)
-                samples.append(Sample(index, term, prompt, output.ids, advantage, logprobs, *versions, routes, hinted))
+                sample = Sample(index, term, prompt, output.ids, advantage, logprobs, *versions, routes, hinted)
+                samples.append(replace(sample, weight=self.fcp_weight) if term == "fcp" else sample)
 
         for task, advantage in zip(self.tasks, self.advantages, strict=True):
             if any(self.advantages) or not filter_groups:
@@ -189,6 +212,7 @@ def _task_record(task: Task, advantage: float) -> dict[str, Any]:
         "author": task.output.author,
         "text": task.output.text,
         **masking,
+        **({} if task.repeats is None else {"repeats": task.repeats}),
         "reward": task.reward,
         **({"parts": task.parts} if task.parts else {}),
         "advantage": advantage,

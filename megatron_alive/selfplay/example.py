@@ -48,17 +48,17 @@ def failing_outputs(episodes: Sequence[Episode]) -> dict[str, str]:
         if isinstance(task.masked, Invalid):
             note("invalid", "constructor", task.output, WHY_INVALID[task.masked])
         if task.output.cut_off:
-            note("cut_off", "constructor", task.output, "was cut off")
+            note("cut_off/constructor", "constructor", task.output, "was cut off")
     for masked, attempt in _attempts(episodes):
         if not attempt.match:
             answer = "its pattern found no answer" if attempt.answer is None else f"answered {attempt.answer!r:.80}"
             note("unsolvable", "solver", attempt.output, f"{answer}, for the target {masked.target!r:.80}")
         if attempt.output.cut_off:
-            note("cut_off", "solver", attempt.output, "was cut off")
+            note("cut_off/solver", "solver", attempt.output, "was cut off")
         if attempt.review and attempt.score is None:
             note("unreadable", "reviewer", attempt.review, "its pattern found no score")
         if attempt.review and attempt.review.cut_off:
-            note("cut_off", "reviewer", attempt.review, "was cut off")
+            note("cut_off/reviewer", "reviewer", attempt.review, "was cut off")
     return found
 
 

@@ -112,13 +112,14 @@ class Masker:
         start, end = occurrences[0]
         return Masked(_with_masks(document, places, mask), document[start:end], mask, tuple(places))
 
-    def without(self, span: str) -> str:
-        """Returns the document with the mask wherever exact match would accept its text for the span."""
-        key = canonical(span, self._case_sensitive)
-        if not _MEANINGFUL.search(str(key)):
-            return self._document
-        places = _merge([*self._occurrences(span), *self._whole(self._spellings(span, key))])
-        return _with_masks(self._document, places, self._mask)
+    def without(self, *spans: str) -> str:
+        """Returns the document with the mask wherever exact match would accept its text for one of the spans."""
+        places = []
+        for span in spans:
+            key = canonical(span, self._case_sensitive)
+            if _MEANINGFUL.search(str(key)):
+                places += [*self._occurrences(span), *self._whole(self._spellings(span, key))]
+        return _with_masks(self._document, _merge(places), self._mask)
 
     def _whole(self, places: Iterator[Span]) -> list[Span]:
         return [place for place in places if self._boundaries.is_whole(*place)]

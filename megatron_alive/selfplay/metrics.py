@@ -17,10 +17,13 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
     attempts = [solution.attempt for solution in solutions]
     problems = [task.masked for task in tasks if isinstance(task.masked, Problem)]
     voters = [voter for problem in problems for voter in problem.voters]
+    corrected = [task.corrected for task in tasks if task.corrected]
+    concordances = [concordance for task in tasks if (concordance := task.concordance) is not None]
+    reviews = {id(own.review): own.review for own in attempts + corrected if own.review}  # Solutions may share one.
     by_role = {
         "constructor": [task.output for task in tasks],
         "solver": [attempt.output for attempt in attempts] + voters,
-        "reviewer": [attempt.review for attempt in attempts if attempt.review],
+        "reviewer": list(reviews.values()),
     }
     outputs = [output for group in by_role.values() for output in group]
     sampled = [output for output in outputs if output.logprobs is not None]
@@ -32,8 +35,11 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
         "accuracy": _mean(attempt.match for attempt in attempts),
         "review_score": _mean(attempt.score for attempt in attempts if attempt.score is not None),
         "review_margin": _review_margin(attempts),
+        "reviewer/checked": len(concordances),
+        "reviewer/concordance": _mean(concordances),
+        "rate/reviewed": _mean(attempt.review is not None for attempt in attempts),
         "review_score/wrong": _mean(own.score for own in attempts if own.score is not None and not own.match),
-        "rate/revealing": _mean(attempt.reveals_target for attempt in attempts if attempt.score is not None),
+        "rate/revealing": _mean(own.reveals_target for own in attempts if own.fcp_prompt_ids is not None),
         "advantage/unsolved": _unsolved_advantage(tasks),
         **({"agreement": _mean(problem.agreement for problem in problems)} if problems else {}),
         "entropy": _entropy(by_role["constructor"] + by_role["solver"]),
@@ -91,7 +97,8 @@ def _part_means(role: str, rewards: Sequence[dict[str, float]]) -> Metrics:
 
 
 def _valid_tasks(episode: Episode) -> list[Masked]:
-    return [task.masked for task in episode.tasks if isinstance(task.masked, Masked)]
+    """Returns them as they were constructed, before any repeat was replaced."""
+    return [task.masked for task in map(episode.as_constructed, episode.tasks) if isinstance(task.masked, Masked)]
 
 
 def _duplicate_rate(episodes: Sequence[Episode]) -> float | None:

@@ -65,24 +65,33 @@ class OwnRewards:
     solver_tokens: int = 0
     constructor_tokens: int = 0
 
+    @property
+    def has_solver_reward(self) -> bool:
+        return self.solver != PAPER
+
+    @property
+    def has_constructor_reward(self) -> bool:
+        return self.constructor != PAPER
+
     async def applied_to(self, played: episode.Episode) -> episode.Episode:
         """Returns the episode with the user's rewards."""
         if self.solver == self.constructor == PAPER:
             return played
-        shown = [self._shown_task(task, played.document) for task in played.tasks]
+        shown = [self._shown_task(played.as_constructed(task), played.document) for task in played.tasks]
         tasks = []
         for number, task in enumerate(played.tasks):
             others = (*shown[:number], *shown[number + 1 :])
-            tasks.append(self._rewarded(task, replace(shown[number], others=others)))
+            tasks.append(self._rewarded(task, replace(shown[number], others=others), played.document))
         return replace(played, tasks=tuple(await gather_all(tasks)))
 
-    async def _rewarded(self, task: episode.Task, shown: Task) -> episode.Task:
-        if self.solver != PAPER and task.solutions:
-            earned = await gather_all(_ask("solver", self.solver, solution) for solution in shown.solutions)
+    async def _rewarded(self, task: episode.Task, shown: Task, document: Document) -> episode.Task:
+        if self.has_solver_reward and task.solutions:
+            own = self._shown_task(task, document).solutions  # A repeat is shown with those of the span that it named.
+            earned = await gather_all(_ask("solver", self.solver, solution) for solution in own)
             group = zip(task.solutions, earned, strict=True)
             solutions = [replace(old, reward=reward, parts=parts) for old, (reward, parts) in group]
             task = replace(task, solutions=tuple(solutions))
-        if self.constructor != PAPER:
+        if self.has_constructor_reward:
             reward, parts = await _ask("constructor", self.constructor, shown)
             task = replace(task, reward=reward, parts=parts)
         return task

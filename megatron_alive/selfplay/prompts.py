@@ -16,7 +16,7 @@ class Prompts:
             raise UserError("prompts.style is chat, but the model's tokenizer has no chat template. Use plain.")
         self.config = config
         self.tokenizer = tokenizer
-        self.chat = config.style != "plain" and tokenizer.has_chat_template
+        self.chat = config.style == "chat" or (config.style == "auto" and tokenizer.is_for_chat)
         self.chat_format: ChatFormat | None = None  # without the roles' system message, as benchmarks use it
         self._role_format: ChatFormat | None = None
         if self.chat:
@@ -65,11 +65,11 @@ class Prompts:
 
     def response_ids(self, role: str, text: str) -> list[int]:
         """Returns the ids of a whole response that says this text, as the chat template renders it, and then stops."""
-        chat, prompt_ending = self._role_format, self._prompt_ending(role) + self._given_start(role)
+        assert not self.config.responder(role).reply_start  # See `played_prompts`.
+        chat, prompt_ending = self._role_format, self._prompt_ending(role)
         opening = self._before_reply(role)
-        if first_words := self.config.responder(role).reply_start:  # The prompt ends in them.
-            opening = ""
-            text = text.removeprefix(first_words) if text.startswith(first_words) else f" {text}"
+        if not (chat or prompt_ending[-1:].isspace()):  # as after `Review:`
+            opening += " "
         pieces = [Piece(opening), Piece(text, "text")]
         end = self.tokenizer.turn_end if chat else self.tokenizer.text_end
         if chat:

@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 from megatron_alive.base.plugins import load_plugin
 from megatron_alive.base.seeds import permuted_index
-from megatron_alive.config.phases import Phase
+from megatron_alive.config.phases import Phase, warmup_steps
 from megatron_alive.config.schema import Config, SelfPlayConfig
 from megatron_alive.rollout.endpoint import Ask
 from megatron_alive.selfplay import constructors, reviewers, solvers
-from megatron_alive.selfplay.matchers import exactly, load_matcher
+from megatron_alive.selfplay.matchers import built_in, load_matcher
 from megatron_alive.selfplay.own_rewards import OwnRewards
 from megatron_alive.selfplay.play import Roles
 from megatron_alive.selfplay.problems import ProblemWriter, of_kept_problems
+from megatron_alive.selfplay.reviewing import Gate
 from megatron_alive.selfplay.sampler import Place, Sampler
+
+# The constructors that are models. A program's spans are its author's choice, repeats and all.
+MODELS = ("policy", "frozen", "decoupled", "external")
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,9 @@ class RoleModels:
     external: Ask
 
 
-def choose_roles(config: Config, phase: Phase, models: RoleModels, teacher: reviewers.Reviewer | None = None) -> Roles:
+def choose_roles(
+    config: Config, phase: Phase, models: RoleModels, trust: float, teacher: reviewers.Reviewer | None = None
+) -> Roles:
     """Returns the roles for one step. `teacher`, if given, stands in for the live teacher."""
     selfplay = config.selfplay
     matcher = load_matcher(selfplay.matcher)
@@ -33,7 +39,23 @@ def choose_roles(config: Config, phase: Phase, models: RoleModels, teacher: revi
     reviewer = _choose_reviewer(config, phase, models, teacher)
     limits = config.prompts.solver.max_tokens, config.prompts.constructor.max_tokens
     own_rewards = OwnRewards(selfplay.solver_reward, selfplay.constructor_reward, *limits)
-    return Roles(constructor, solver, reviewer, matcher, own_rewards, gives_hints="sdpo" in phase.terms)
+    return Roles(
+        constructor,
+        solver,
+        reviewer,
+        matcher,
+        own_rewards,
+        gives_hints="sdpo" in phase.terms,
+        gate=_choose_gate(config, phase, trust, own_rewards),
+        replaces_repeats=selfplay.replace_repeats and selfplay.task == "span" and selfplay.constructor in MODELS,
+    )
+
+
+def _choose_gate(config: Config, phase: Phase, trust: float, own_rewards: OwnRewards) -> Gate:
+    if config.selfplay.reviews == "all" or phase.reviewer == "none" or phase.step <= warmup_steps(config):
+        return Gate()
+    # Distillation, SDPO's hints and a user's own reward take a review for what it is, whether or not it counts.
+    return Gate(trust, reviews_all=bool(phase.terms & {"distill", "sdpo"}) or own_rewards.has_solver_reward)
 
 
 def _choose_solver(selfplay: SelfPlayConfig, phase: Phase, policy: Sampler) -> solvers.Solver:
@@ -51,7 +73,7 @@ def _choose_constructor(config: Config, models: RoleModels) -> constructors.Cons
     name = selfplay.constructor
     if selfplay.task == "problem":
         writer = models.policy if name == "policy" else models.second_model
-        matches = load_matcher(selfplay.matcher) or exactly(selfplay.keeps_case(is_code=False))
+        matches = load_matcher(selfplay.matcher) or built_in(selfplay.matcher, selfplay.keeps_case(is_code=False))
         return ProblemWriter(writer, name, models.policy, selfplay.votes, selfplay.agreement, matches)
     if name == "policy":
         return constructors.sampled(models.policy, author=name)

@@ -69,6 +69,8 @@ def _task_lines(number: int, task: Task) -> Iterator[str]:
         return
     outcome = "of the votes agree" if isinstance(masked, Problem) else "solved"
     yield f"\nTask {number}: {task.accuracy:.0%} {outcome}, {reward}"
+    if task.repeats is not None:
+        yield f"  It repeats task {task.repeats + 1} and shares its reward. Any unused span is played in its place."
     yield labelled("Target", masked.target)
     yield labelled("Query", _around(masked.mask, masked.query))
     # Solutions that read the same are shown once.
@@ -119,7 +121,7 @@ def rate_lines(metrics: Metrics) -> Iterator[str]:
     measured = {key: value for key, value in metrics.items() if value is not None}
     yield "\n=== Rates"
     for key, value in measured.items():
-        if key.startswith(("reward/", "length/", "review_")):
+        if key.startswith(("reward/", "length/", "review_", "reviewer/concordance")):
             yield f"{key:<28}{value:>8.2f}"
     for key, meaning in RATES.items():
         if key in measured:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.base.terminal import say
-from megatron_alive.config.recipes import flatten, read_config
+from megatron_alive.config.recipes import read_config, stated_values
 from megatron_alive.config.schema import Config
 from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.files import hub_name
@@ -20,7 +19,7 @@ from megatron_alive.plan.estimate import make_plan
 from megatron_alive.records.budget import Budget
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.lock import locked
-from megatron_alive.records.saved_config import find_changes, with_its_own_prompts
+from megatron_alive.records.saved_config import as_it_began, find_changes
 from megatron_alive.sweep.gather import gather
 from megatron_alive.sweep.grid import Point, points, read_sweep
 from megatron_alive.sweep.starting import run_here, submit_in_lanes
@@ -119,9 +118,9 @@ def _check_files(config: Config) -> None:
 def _check_unchanged(config: Config, recipe: Path) -> None:
     """Raises if a finished run had other settings. It will be skipped, so it never gets to compare them itself."""
     folder = RunFolder(config.run.dir)
-    now = _as_recipe(config)
+    now = stated_values(config)
     before = read_yaml(recipe) if recipe.exists() else now
-    changes = [change.message for change in find_changes(folder, with_its_own_prompts(config, folder), {})]
+    changes = [change.message for change in find_changes(folder, as_it_began(config, folder), {})]
     inputs = [key for key in now | before if key.startswith(("model.", "data.", "eval.benchmarks"))]
     changes += [f"{key} has changed." for key in inputs if before.get(key) != now.get(key)]
     if folder.exported_step() > _budget(config).final_step(folder.read_metrics()):
@@ -164,9 +163,5 @@ def _recipe_file(folder: Path, name: str) -> Path:
 def _write_recipe(folder: Path, name: str, config: Config) -> Path:
     path = _recipe_file(folder, name)
     path.parent.mkdir(exist_ok=True)
-    path.write_text(yaml.safe_dump(_as_recipe(config), allow_unicode=True))
+    path.write_text(yaml.safe_dump(stated_values(config), allow_unicode=True))
     return path
-
-
-def _as_recipe(config: Config) -> dict[str, Any]:
-    return flatten(config.model_dump(mode="json", exclude_unset=True))

@@ -20,6 +20,11 @@ _MANY_MARKS = regex.compile(r"[\p{M}\uff9e\uff9f]{30}")
 _GRAPHEME_JOINER = "\u034f"
 DOTLESS_I = "ı"
 _I_WITH_EXTRA_DOT = "i\u0307"  # what `casefold` makes of İ
+_GAP = r"(?: ?\\[,;:! ] ?|[ ~\u00a0\u2009\u202f])"
+_SPACED_DIGITS = regex.compile(
+    rf"(?<![\d.^_]|frac ?)\d{{1,3}}(?:{_GAP}\d{{3}}(?!\d))++"  # 7\,250
+    rf"|\.(?:\d{{3}}{_GAP}(?=\d))++"  # 0.000\,25
+)
 
 
 def fold(text: str, case_sensitive: bool, turkish: bool = False) -> str:
@@ -83,3 +88,8 @@ def exact_match(answer: str, target: str, case_sensitive: bool = False) -> bool:
     if DOTLESS_I in answer or DOTLESS_I in target:
         return canonical(answer, case_sensitive, turkish=True) == canonical(target, case_sensitive, turkish=True)
     return False
+
+
+def join_digit_groups(text: str) -> str:
+    """Removes the spaces that group a number's digits in threes."""
+    return _SPACED_DIGITS.sub(lambda digits: regex.sub(_GAP, "", digits[0]), text)

@@ -74,7 +74,7 @@ class Tokenizer(PlainTokenizer):
                 self.turn_end = self._find_turn_end()
         configured = _configured_eos_ids(folder)
         # A base model may ship a chat template, but its config does not name the template's end of a turn.
-        self.stops_at_turn_end = self.turn_end in (configured or [self.text_end])
+        self.is_for_chat = self.has_chat_template and self.turn_end in (configured or [self.text_end])
         self.own_stop_ids = tuple(sorted({self.text_end, *configured} - {None}))
         self.stop_ids = tuple(sorted({self.turn_end, *self.own_stop_ids} - {None}))
 

@@ -89,6 +89,20 @@ def test_every_other_moe_family_at_tp2_ep2_pp2(assert_parity, tiny, family):
     assert_parity(tiny(family), "gspo", *LAYOUTS["tp2-ep2-pp2-recomputed"])
 
 
+@pytest.mark.parametrize("simulated_gpu", [False])
+@pytest.mark.parametrize("averaging", ["sequence", "token"])
+def test_the_averagings_other_than_the_default_at_tp2_ep2_pp2_with_weighted_samples(assert_parity, tiny, averaging):
+    model = tiny("qwen3_moe")
+    steps = [[own | {"weight": 0.4} if own["term"] == "fcp" else own for own in step] for step in STEPS]
+    chosen, default = (
+        reference.train(model, steps, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, averaging=own)[0]
+        for own in (averaging, "auto")
+    )
+    assert largest_difference(chosen, default) > 10 * TOLERANCE
+    settings = f"objective.averaging={averaging}", *LAYOUTS["tp2-ep2-pp2-recomputed"]
+    assert_parity(model, "gspo", *settings, steps=steps, averaging=averaging)
+
+
 def test_mistral_with_yarn(assert_parity, tiny):
     assert_parity(tiny("mistral"), "gspo", *layout(tensor=2, pipeline=2))
 

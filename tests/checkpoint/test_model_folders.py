@@ -133,6 +133,7 @@ def export(model, style):
 
 @pytest.mark.parametrize("has_generation_config", [True, False])
 def test_an_export_stops_where_training_did(model, has_generation_config):
+    GenerationConfig(eos_token_id=256).save_pretrained(model)
     if not has_generation_config:
         (model / "generation_config.json").unlink()
     assert AutoModelForCausalLM.from_pretrained(export(model, "chat")).generation_config.eos_token_id == [256, 258]
@@ -159,13 +160,12 @@ def test_a_full_disk_is_reported_with_the_path_and_what_to_do(alive, model, tmp_
 
 
 @pytest.mark.parametrize(
-    ("ends", "style", "warns"), [(256, "auto", True), ([256, 258], "auto", False), (256, "chat", False)]
+    ("ends", "style", "is_chat"), [(256, "auto", False), ([256, 258], "auto", True), (256, "chat", True)]
 )
-def test_opening_an_evaluation_warns_of_a_base_model_whatever_its_name(model, capsys, ends, style, warns):
-    model = model.rename("pretrained" if warns else "database-chat")
+def test_an_evaluation_knows_a_base_model_whatever_its_name(model, ends, style, is_chat):
+    model = model.rename("my-base" if is_chat else "database-chat")
     GenerationConfig(eos_token_id=ends).save_pretrained(model)
-    open_inputs(load_config(f"model.path={model}", f"prompts.style={style}"))
-    assert ("If it is a base model" in capsys.readouterr().err) == warns
+    assert open_inputs(load_config(f"model.path={model}", f"prompts.style={style}")).is_chat == is_chat
 
 
 @pytest.mark.parametrize(

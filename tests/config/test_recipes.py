@@ -9,6 +9,7 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.schema import OptimizerConfig
 from megatron_alive.selfplay.parsing import read_last
+from tests.support.configs import EXPERIMENTS, GPU_RECIPES
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,6 +25,24 @@ def test_without_a_recipe_the_papers_values_apply():
     assert (config.selfplay.tasks_per_document, config.selfplay.solutions_per_task) == (8, 16)
     assert (config.optimizer.lr, config.run.steps, config.objective.clips) == (7.5e-7, 2048, (0.2, 0.28))
     assert load_config("model.path=m", "objective.algorithm=gspo").objective.clips == (3e-4, 4e-4)
+
+
+@pytest.mark.parametrize("recipe", GPU_RECIPES)
+def test_every_gpu_recipe_measures_itself(recipe):
+    config = load_config(recipe)
+    assert config.holds_out and config.eval.heldout_share == 0.1 and 0 < config.eval.every < config.run.steps
+    assert config.run.patience and config.eval.stop_on_decline
+
+
+def test_the_papers_experiments_have_its_method_and_the_defaults_ablations_do_not():
+    selfplays = {name: load_config("qwen3-8b", name).selfplay for name in EXPERIMENTS}
+    with_defaults = {name for name, own in selfplays.items() if own.reviews != "all" or own.replace_repeats}
+    assert with_defaults == {"no-reviewer", "shuffled", "guarded"}
+
+
+def test_r_zero_needs_no_corpus_although_a_gpu_recipe_holds_documents_out():
+    assert not load_config("qwen3-8b", "r-zero").reads_corpus
+    assert load_config("qwen3-8b", "r-zero", "data.preset=wikipedia").holds_out
 
 
 def test_a_recipe_overrides_its_parents_and_the_command_line_overrides_both(tmp_path):

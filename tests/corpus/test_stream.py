@@ -90,7 +90,7 @@ def write_records(path, records):
 def test_a_last_word_takes_a_sentence_from_its_neighbour_except_in_the_legacy_order(tmp_path):
     first, second = "we go up to it.", "it is so to me."
     path = write_records(tmp_path / "c.jsonl", [{"question": f"{first} {second}", "answer": "ok"}])
-    data = DataConfig(path=path, max_tokens=13)
+    data = DataConfig(path=path, max_tokens=13, question_in_every_chunk=False)
     chunks = {(chunk.text, chunk.answer) for chunk in Corpus(data, token_starts, 0).documents(0, 2)}
     assert chunks == {(first, ""), (f"{second}\n\nok", "ok")}
     legacy = Corpus(data, token_starts, 0, legacy_order=True).documents(0, 2)
@@ -114,7 +114,8 @@ def test_a_very_long_record_is_tokenised_in_pieces_or_refused_as_a_fixed_questio
 
     corpus = Corpus(data, measured, 0)
     chunks = corpus.chunks(corpus.indexes[0][0])
-    assert " ".join(chunk.text for chunk in chunks).split() == " ".join(record.values()).split()
+    texts = ["How many?", *(chunk.text.removeprefix("How many?\n\n") for chunk in chunks)]
+    assert " ".join(texts).split() == " ".join(record.values()).split()
     assert max(lengths) <= index.PIECE_CHARACTERS
     with pytest.raises(UserError, match=r"starts with 'How many.* may have 1,048,576"):
         Corpus(data, None, 0)

@@ -150,6 +150,7 @@ def test_a_warm_up_with_a_real_second_model_as_the_teacher(train, servers):
 
 # Who constructs, who reviews, and the terms that train.
 RECIPES = {
+    "paper": ("policy", "policy", {"constructor", "solver", "fcp"}),
     "external": ("policy", "teacher", {"constructor", "solver", "fcp"}),
     "dapo": ("policy", "policy", {"constructor", "solver", "fcp"}),
     "random-masking": ("program", None, {"solver"}),
@@ -722,3 +723,76 @@ def test_a_branch_plays_the_documents_that_its_parent_went_on_to(train):
     train("run.steps=2", "run.dir=branch", "run.branch_from=run/checkpoints/step_000001", "selfplay.temperature=0.9")
     played = read_lines(Path("branch/episodes/step_000002.jsonl"))
     assert [episode["document"] for episode in played] == [episode["document"] for episode in step(2).episodes]
+
+
+def matching_when(condition):
+    """Returns settings with a matcher that sees `step`, the number of steps that the run has recorded."""
+    Path("staged.py").write_text(
+        "from pathlib import Path\n"
+        "def matches(answer, target):\n"
+        "    step = len(Path('run/metrics.jsonl').read_text().splitlines())\n"
+        f"    return {condition}\n"
+    )
+    return "selfplay.matcher=staged.py:matches", "eval.heldout_documents=5", "eval.every=1"
+
+
+def test_a_run_without_a_usable_task_saves_and_stops_and_says_why(train):
+    settings = *matching_when("step == 0 and answer.lower() < 'c'"), "run.steps=4", "eval.every=0"
+    output = train(*settings, "run.patience=2", status=1)
+    assert "stopped after step 3. No task was usable in 2 step(s)" in output and "seem unsolvable" in output
+    assert "Held out: " in output and not (RUN / "hf").exists()
+    assert [path.name for path in RUN.glob("checkpoints/*")] == ["step_000003"]
+    assert "Resuming after step 3" in train(*settings, "run.patience=0")
+
+
+@pytest.mark.parametrize("schedule", [(), ("rollout.max_staleness=1", ANY_GAP)])
+def test_a_run_that_gets_worse_stops_and_has_kept_its_best_weights(alive, train, tiny, schedule):
+    settings = *matching_when("step < 2 and (step == 1 or target != 'a')"), "run.steps=5", "checkpoint.snapshot_every=1"
+    output = train(*settings, *schedule, status=1)
+    scores = read_lines(RUN / "evaluations.jsonl")
+    assert [line["step"] for line in scores] == [0, 1, 2, 3] and "after steps 2 and 3" in output
+    assert scores[1]["accuracy"] > scores[0]["accuracy"] > scores[2]["accuracy"] == 0
+    assert scores[3]["change"]["mean"] == -scores[0]["accuracy"] and scores[3]["change"]["high"] < 0
+    assert "best/ holds the weights after step 1, and beats the last checkpoint" in output
+    assert alive("convert", "verify", RUN / "best", RUN / "snapshots/step_000001")[0] == 0
+
+    *_, change, best = (
+        train(*settings, *schedule, "eval.stop_on_decline=false").split("Results are in")[1].split("\n")[:3]
+    )
+    assert change.startswith(f"Held out: {scores[0]['accuracy']:.1%} after step 0, and 0.0% after step 5. The change")
+    assert "beats the export in hf/" in best
+    assert "inside run.dir" in train(*settings, f"model.path={RUN / 'best'}", status=2)
+
+
+def test_a_reviewer_that_can_judge_earns_trust_which_a_resume_keeps(train, api, tiny):
+    def judge(message):
+        if not (asked := re.fullmatch(r"(?s)(.?)=(.+?)\?.*", message)):
+            return completion("Ready.")
+        return completion(f"Compared.\n{int(asked[1].lower() == asked[2])}")
+
+    api.answer = judge
+    settings = *api.settings, "teacher.warmup_steps=0", "selfplay.reviewer=teacher", "selfplay.reviews=trusted"
+    settings += "teacher.template={answer}={target}? {solution}", "selfplay.documents_per_step=8", "checkpoint.every=1"
+    settings += ("optimizer.epsilon=1e-5",)
+    train(*settings)
+    assert "Resuming after step 1" in train(*settings, "run.steps=2")
+    first, second = step(1).metrics, step(2).metrics
+    assert (first["reviewer/trust"], first["trained/fcp"], first["reviewer/concordance"]) == (0, 0, 1)
+    checked = first["reviewer/checked"]
+    assert second["reviewer/trust"] == pytest.approx(2 * checked / (checked + 1.96**2) - 1)
+    assert first["rate/reviewed"] < second["rate/reviewed"] < 1 and second["trained/fcp"] > 0
+    steps = [step(number).samples for number in (1, 2)]
+    plain, _ = reference.train(tiny("qwen3", babbles=True), steps, "gspo", 3e-4, 4e-4, 2, 1e-3, 1e-5)
+    assert largest_difference(plain, load_model(RUN / "hf")) < 1e-4
+
+
+def test_aime_gets_32_samples_beside_a_benchmark_with_one_and_stored_answers_keep_theirs(score, sums, tiny):
+    Path("aime.jsonl").write_text(json.dumps({"problem": "3 mod 2?", "answer": "001"}))
+    command = tiny("qwen3", babbles=True), "aime24", "gsm8k", "--data=aime24=aime.jsonl", f"--data=gsm8k={sums}"
+    assert "aime24 | samples: 32 | temperature: 0.7" in score(*command, "eval.max_tokens=4", "--out=new")
+    results = json.loads(Path("new/results.json").read_text())["results"]
+    assert [results[name]["model"]["samples"] for name in ("aime24", "gsm8k")] == [32, 1]
+    assert len({answer["output"] for answer in read_lines(Path("new/model/aime24.jsonl"))}) > 1
+
+    score(*command, "eval.max_tokens=4", "--out=earlier", "eval.samples=1")
+    assert "Scoring" not in score(*command, "eval.max_tokens=4", "--out=earlier")

@@ -76,6 +76,7 @@ def train_and_resume(alive, folder, recipe, *settings):
     sums = write_rows(folder / "sums.jsonl", [{"question": f"{n} - {n - 1}?", "answer": "1"} for n in range(16)])
     command = ["train", recipe, "model.path=model", "actor.kernels=auto", "rollout.cpu_cache_gb=1", *SMALLER[recipe]]
     command += ["eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {sums}}}", "eval.max_tokens=32", *settings]
+    command += ["eval.heldout_documents=2", "selfplay.reviews=all"]  # A random reviewer would earn no trust.
     alive(*command, "run.steps=1")
     output = alive(*command, f"run.steps={2 + config.rollout.max_staleness}")
     assert "Resuming after step 1" in output and "Lost the server" not in output
@@ -92,7 +93,8 @@ def train_and_resume(alive, folder, recipe, *settings):
         assert all(line[f"trained/{term}"] > 0 for term in ("constructor", "solver", "fcp")), line
         assert line["grad_norm"] > 0 and line["logprob_gap"] < 0.05  # Logits near 8 round by up to 0.03 in bf16.
     assert largest_difference(load_model(model), load_model(run / "hf")) > 0
-    scores = read_lines(run / "evaluations.jsonl")
+    assert load_model(run / "best").dtype == load_model(model).dtype
+    scores = [score for score in read_lines(run / "evaluations.jsonl") if score["name"] == "gsm8k"]
     assert [(score["step"], score["questions"]) for score in scores] == [(0, 16), (1, 16), (len(metrics), 16)]
     return run, metrics
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron_alive.base.errors import RunError
-from megatron_alive.evaluation import formulas
+from megatron_alive.text import formulas
 
 PARENT = """
 import os, signal
-from megatron_alive.evaluation.formulas import same_formula
+from megatron_alive.text.formulas import same_formula
 assert same_formula("2+3", "5")
 same_formula._process.send_signal(signal.SIGSTOP)
 os.kill(os.getpid(), signal.SIGKILL)

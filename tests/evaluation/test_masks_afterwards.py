@@ -9,8 +9,9 @@ import yaml
 from megatron_alive import load_config
 from megatron_alive.cli.eval_arguments import eval_settings
 from megatron_alive.driver.standalone_eval import open_inputs
-from tests.released.test_format_1 import FIXTURE
 from tests.support.command import read_lines
+
+FIXTURE = Path(__file__).parents[1] / "released" / "format_1"
 
 
 @pytest.fixture(autouse=True)

@@ -247,7 +247,9 @@ def test_a_job_gets_the_file_and_a_copy_of_the_judge(tiny, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("flags", "ssh"), [(["--dry-run"], {}), ([], {"ssh": {"host": "127.0.0.1", "user": "me"}, "job_dir": "/jobs"})]
 )
-def test_a_base_model_is_warned_of_in_a_dry_run_and_over_ssh(alive, tiny, tmp_path, monkeypatch, flags, ssh):
+def test_a_dry_run_and_a_job_over_ssh_check_the_style_of_a_model_that_is_here(
+    alive, tiny, tmp_path, monkeypatch, flags, ssh
+):
     monkeypatch.setattr("megatron_alive.launch.submit.submit", lambda *_: 0)
     Path("cluster.yaml").write_text(json.dumps({"account": "a"} | ssh))
     base = shutil.copytree(tiny("qwen3"), tmp_path / "base")
@@ -264,5 +266,5 @@ def test_a_base_model_is_warned_of_in_a_dry_run_and_over_ssh(alive, tiny, tmp_pa
     ]
     status, _, errors = alive(*command, *flags)
     assert status == 0, errors
-    assert f"{base} has a chat template" in errors and "absent is out of reach here. If it is a base model" in errors
-    assert "base model" not in alive(*command, *flags, "prompts.style=plain")[2]
+    (base / "chat_template.jinja").unlink()
+    assert "has no chat template" in alive(*command, *flags, "prompts.style=chat")[2]

@@ -16,10 +16,10 @@ from datasets import Dataset
 from megatron_alive import load_config
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.open_files import raise_file_limit
-from megatron_alive.evaluation import formulas
 from megatron_alive.evaluation.benchmarks import BENCHMARKS
 from megatron_alive.evaluation.eval_set import benchmark_eval_set, read_questions
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text import formulas
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.support.command import read_lines
 from tests.support.models import save_tokenizer

@@ -224,6 +224,14 @@ def test_a_mistake_that_shows_only_in_the_job_is_not_requeued(slurm, recorded, t
     assert "is no run's folder" in slurm.run(ALIVE, "logs")
 
 
+def test_a_run_that_gives_up_has_saved_a_new_step_and_is_still_not_requeued(slurm, tiny, tmp_path):
+    settings = *babble(tmp_path, tiny("qwen3", babbles=True)), "prompts.constructor.pattern=(never)", "run.patience=1"
+    job, _ = slurm.launch(*settings, f"run.dir={tmp_path / 'run'}")
+    assert slurm.ends_as(job, "FAILED")["Restarts"] == "0"
+    assert "100% of the tasks are invalid" in slurm.run(ALIVE, "logs").partition("No task was usable")[2]
+    assert (tmp_path / "run/checkpoints/step_000001").is_dir()
+
+
 def test_a_setup_line_that_fails_ends_the_job_without_a_requeue(slurm, recorded, tmp_path):
     setup = ["export SECRET=$(echo hunter$((1 + 1)))", "ls /no/such/module", f"touch {tmp_path / 'went-on'}"]
     job, _ = slurm.launch(*recorded, setup=setup)

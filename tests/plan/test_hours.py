@@ -5,6 +5,7 @@ import pytest
 from tests.support.configs import MODELS
 
 RECIPE = "qwen3-30b-a3b-base-80gb"
+UNMEASURED = "eval.heldout_documents=0"
 DENSE = MODELS["Qwen/Qwen3-8B-Base"][0]
 
 
@@ -19,15 +20,28 @@ def test_without_rates_the_hours_are_a_range_that_is_called_an_estimate(plan):
 
 def test_one_measured_rate_replaces_its_part_and_only_the_other_is_asked_for(plan):
     rate = "plan.sampled_tokens_per_second=10"
-    result = plan(RECIPE, rate, "--json")
+    result = plan(RECIPE, rate, UNMEASURED, "--json")
     assert result["hours_range"] == pytest.approx([2048 * result["tokens"]["sampled"] / 36_000] * 2, rel=1e-3)
     text = plan(RECIPE, rate)
     assert "plan.trained_tokens_per_second" in text and "plan.sampled_tokens_per_second" not in text
 
 
+def test_evaluations_and_the_best_weights_are_counted(plan):
+    rates = "plan.sampled_tokens_per_second=1000", "plan.trained_tokens_per_second=1000"
+    without, held_out, aime = (
+        plan(RECIPE, *rates, own, "--json") for own in (UNMEASURED, "run.seed=0", "eval.benchmarks=[aime24]")
+    )
+    # Steps 0, 50, … 2,000 and 2,048 are scored, and an answer takes half of its limit.
+    assert held_out["hours"] - without["hours"] == pytest.approx(42 * 256 * 4 * 1024 / 1000 / 3600)
+    assert aime["hours"] - held_out["hours"] == pytest.approx(42 * 30 * 32 * 2048 / 1000 / 3600)
+    assert (without["disk"]["best"], held_out["disk"]["best"]) == (0, 2 * 2 * held_out["parameters"])
+    assert plan(RECIPE, "--json")["hours_range"][0] > plan(RECIPE, UNMEASURED, "--json")["hours_range"][0]
+    assert "42 of " in plan(RECIPE)
+
+
 def test_a_budget_of_tokens_ends_the_run_early(plan):
-    whole = plan(RECIPE, "--json")
-    half = plan(RECIPE, f"run.tokens={1024 * whole['tokens']['sampled']}", "--json")
+    whole = plan(RECIPE, UNMEASURED, "--json")
+    half = plan(RECIPE, UNMEASURED, f"run.tokens={1024 * whole['tokens']['sampled']}", "--json")
     assert half["hours_range"][0] == pytest.approx(whole["hours_range"][0] / 2)
 
 

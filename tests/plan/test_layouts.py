@@ -103,7 +103,7 @@ def test_servers_and_tensor_groups_stay_within_a_smaller_node(plan):
 
 @pytest.mark.parametrize("setting", ["sft", "run.replay=earlier", "rollout.urls=[http://127.0.0.1:8000]"])
 def test_a_run_that_starts_no_server_gives_every_gpu_to_the_trainer(plan, setting):
-    best = plan("qwen3-8b", setting, "--gpus", "8", "--json", model=DENSE)["layouts"][0]
+    best = plan("qwen3-8b", setting, "eval.heldout_documents=0", "--gpus", "8", "--json", model=DENSE)["layouts"][0]
     assert (best["trainer_gpus"], best["server_gpus"]) == (8, 0)
     assert not any(setting.startswith("rollout.") for setting in best["settings"])
 

@@ -17,7 +17,7 @@ def test_every_experiment_combines_with_every_models_recipe(plan, experiment):
         model = MODELS[load_config(recipe, "run.seed=0").model.path][0] if recipe != "gpu" else MOE
         result = plan(recipe, experiment, "--json", model=model)
         if recipe == "qwen3-8b":
-            gpus = {"sft": 16, "frozen-constructor": 34, "decoupled-constructor": 50, "r-zero": 50}.get(experiment, 32)
+            gpus = {"frozen-constructor": 34, "decoupled-constructor": 50, "r-zero": 50}.get(experiment, 32)
             assert result["trainer_gpus"] + result["server_gpus"] == gpus
 
 

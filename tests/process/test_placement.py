@@ -58,7 +58,9 @@ def test_colocated_servers_and_a_second_model_take_the_trainers_gpus():
 
 
 def test_a_run_that_generates_nothing_has_nobody_to_take_turns_with():
-    assert not local_placement(load_config("qwen3-30b-a3b-base-1node", "sft"), list("abcdefgh")).sharing.colocated
+    assert not local_placement(
+        load_config("qwen3-30b-a3b-base-1node", "sft", "eval.heldout_documents=0"), list("abcdefgh")
+    ).sharing.colocated
 
 
 @pytest.mark.parametrize(

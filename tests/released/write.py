@@ -12,7 +12,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from megatron_alive.cli import main
+from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
+from megatron_alive.driver.rollouts import Rollouts
 from megatron_alive.rollout.client import Client
 from tests.support.command import BABBLE, read_lines
 from tests.support.endpoint import chat_api, completion
@@ -44,14 +46,23 @@ def write(folder):
     Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in sums))
     after_step, generate, constructions = PeriodicEvaluation.after_step, Client.generate, []
 
-    def keep_after_step_2(periodic, step, is_last):
-        after_step(periodic, step, is_last)
+    async def keep_after_step_2(periodic, step, is_last):
+        await after_step(periodic, step, is_last)
         if step == 2:
             shutil.copytree("run", "kept", ignore=shutil.ignore_patterns(".lock", ".meeting", "logs"))
-            constructions.clear()
+
+    save, start_steps, started = Checkpoints.after_step, Rollouts._start_steps, []
+
+    def noting_the_rollouts(rollouts):
+        start_steps(rollouts)
+        started[:] = rollouts._started
+
+    async def save_with_the_next_step(checkpoints, progress, ahead, is_last):
+        """What step 3 trains on is then in the checkpoint, and does not depend on any server."""
+        await save(checkpoints, progress, await started[0] if progress.step == 2 else ahead, is_last)
 
     async def noting(client, request):
-        if type(client) is Client and request.prompt_ids.tolist()[6:9] == [ord(c) - ord("!") for c in "Pic"]:
+        if request.priority == 4 and request.prompt_ids.tolist()[6:9] == [ord(c) - ord("!") for c in "Pic"]:
             constructions.append([request.seed, request.prompt_ids.tolist()])
         return await generate(client, request)
 
@@ -59,6 +70,8 @@ def write(folder):
         chat_api(lambda message: completion(f"The second step is wrong.\n{len(message) % 2}")) as api,
         patch.object(PeriodicEvaluation, "after_step", keep_after_step_2),
         patch.object(Client, "generate", noting),
+        patch.object(Checkpoints, "after_step", save_with_the_next_step),
+        patch.object(Rollouts, "_start_steps", noting_the_rollouts),
     ):
         assert main(["train", "recipe.yaml", f"teacher.url={api.url}"]) == 0
     assert main(["convert", "to-hf", "run/snapshots/step_000003", "after_step_3"]) == 0

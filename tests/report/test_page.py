@@ -258,7 +258,9 @@ def test_one_steps_page_filters_its_tasks_by_their_matches(tmp_path):
         {"document": "Two cats.", "tasks": [invalid, task_with(False, False, False)]},
     ]
     metrics = {"rate/invalid": 0.7, "review_score": None, f"reward/solver/{HOSTILE}": -0.25, "length/solver": 1200.4}
-    report_page.write_episodes_page(tmp_path / "play.html", HOSTILE, episodes, metrics | {"tokens/prompt": 9})
+    report_page.write_episodes_page(
+        tmp_path / "play.html", HOSTILE, episodes, metrics | {"tokens/prompt": 9}, [HOSTILE]
+    )
 
     with opened(tmp_path / "play.html") as page:
 
@@ -290,10 +292,10 @@ def test_one_steps_page_says_what_it_has_no_room_for_and_replaces_only_pages(tmp
     out = tmp_path / "play.html"
     episode = {"document": "d", "tasks": [task_with(text="x" * 1000)] * 2}
     for episodes, said in (([episode] * 3, "room for 2 of the 6 tasks"), ([], "no episode to show")):
-        report_page.write_episodes_page(out, "play", episodes, {})
+        report_page.write_episodes_page(out, "play", episodes, {}, [])
         assert said in out.read_text()
     with pytest.raises(UserError, match="is not replaced"):
-        report_page.write_episodes_page(out.rename(tmp_path / "notes.txt"), "play", [episode], {})
+        report_page.write_episodes_page(out.rename(tmp_path / "notes.txt"), "play", [episode], {}, [])
 
 
 def test_a_run_before_its_first_step_and_folders_that_are_no_run(alive, tmp_path):

@@ -14,7 +14,7 @@ from megatron_alive.records.saved_config import write_config
 from megatron_alive.rollout.request import Completion
 from megatron_alive.selfplay.parsing import read_last, read_review
 from megatron_alive.selfplay.prompts import Prompts
-from megatron_alive.selfplay.sampler import Sampler, as_response
+from megatron_alive.selfplay.sampler import Sampler
 from megatron_alive.text import default_prompts
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.support.configs import GPU_RECIPES
@@ -58,8 +58,6 @@ def test_the_first_words_are_read_with_the_reply_but_not_trained(tiny):
 
     output = asyncio.run(Sampler(prompts, 4096, 1.0, generate).sample("solver", prompt, (0, 1, 0, 0, 0)))
     assert (output.text, output.ids.tolist()) == ("So 3", sampled)
-    for text in ("So 3", "3"):  # as a teacher might write it
-        assert as_response(prompts, "solver", prompt, "teacher", text).ids.tolist() == sampled
 
 
 def test_a_document_still_cannot_end_a_turn(tiny):
@@ -101,7 +99,7 @@ def test_a_shipped_roles_pattern_reads_each_of_its_examples(recipe):
         assert read_last(prompts.constructor.pattern, example.reply) in example.fields["document"]
     assert all(read_last(prompts.solver.pattern, example.reply) for example in prompts.solver.examples)
     reviews = [read_review(prompts.reviewer.pattern, example.reply, "", False) for example in prompts.reviewer.examples]
-    assert {review.score for review in reviews} == {0, 1}
+    assert {review.score for review in reviews} == ({0, 0.5, 1} if recipe == "base-prompts" else {0, 1})
 
 
 def test_the_base_models_recipes_have_examples_and_the_chat_models_the_default_prompts():

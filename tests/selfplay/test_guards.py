@@ -32,7 +32,7 @@ def play(scripted):
             return f"<span>{next(spans)}</span>"
 
         sizes = "selfplay.tasks_per_document=4", "selfplay.solutions_per_task=4"
-        return scripted(script, *sizes, *settings, documents=[DOCUMENT])
+        return scripted(script, "paper", *sizes, *settings, documents=[DOCUMENT])
 
     return played
 
@@ -71,12 +71,12 @@ def test_a_repeated_span_pays_for_its_fraction_of_the_documents_tasks(play):
 
 
 def test_a_hidden_target_leaves_fcps_prompt_and_stays_in_the_record(play):
-    usual, hiding = play(), play("selfplay.hide_target_from_fcp=true")
+    usual, hiding = play("selfplay.hide_target_from_fcp=false"), play()
     assert (usual.metrics["rate/revealing"], hiding.metrics["rate/revealing"]) == (2 / 12, 0)
     prompts = [hiding.text(sample.prompt_ids) for sample in hiding.samples if sample.term == "fcp"]
     assert sum("It should be [MASK], in words." in prompt for prompt in prompts) == 2
     assert sum("It should be FOUR" in prompt for prompt in prompts) == 1  # where the target is `nine`
-    assert sum("Far from fourteen." in prompt for prompt in prompts) == 3
+    assert sum("Far from [MASK]." in prompt for prompt in prompts) == 3
     assert by_answer(hiding.tasks[0], "critique")[1] == "It should be FOUR, in words."
 
 
@@ -85,7 +85,7 @@ def test_the_score_of_wrong_answers(play):
 
 
 def test_shuffled_reviews_keep_a_groups_scores_and_each_scores_critique(play):
-    usual, shuffled = play(), play("shuffled-reviews")
+    usual, shuffled = play(), play("shuffled-reviews", "selfplay.hide_target_from_fcp=false")
 
     def reviews(played):
         return [[(own["score"], own["critique"]) for own in task["solutions"]] for task in played.tasks]

@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from megatron_alive import Document
+
 from megatron_alive.base.errors import UserError
 from megatron_alive.selfplay.matchers import load_matcher
 
@@ -21,3 +23,25 @@ def test_a_boolean_is_the_verdict(tmp_path, kind, value, expected):
 def test_anything_else_is_refused(tmp_path, value):
     with pytest.raises(UserError, match=r"must return True or False.*reward"):
         verdict(tmp_path, f"def match(a, b): return {value}")
+
+
+@pytest.mark.parametrize(
+    ("answer", "target", "by_value"),
+    [
+        ("\\dfrac{1}{2}", "\\frac{1}{2}", True),
+        ("0.5", "\\frac12", True),
+        ("\\frac{1}{3}", "\\frac{1}{2}", False),
+        ("2 dog", "2 god", False),  # as products of letters they would be equal
+    ],
+)
+def test_only_documents_of_the_maths_presets_match_by_value(scripted, answer, target, by_value):
+    def script(prompt):
+        return f"<answer>{answer}</answer>" if "<passage>" in prompt else f"<span>{target}</span>"
+
+    def matches(*settings, is_maths):
+        document = Document(f"After a long derivation we find {target} as the result.", is_maths=is_maths)
+        sizes = "no-reviewer", "paper", "selfplay.tasks_per_document=2", "selfplay.solutions_per_task=2"
+        return scripted(script, *sizes, *settings, documents=[document]).metrics["accuracy"] == 1
+
+    assert matches(is_maths=True) == by_value
+    assert not matches(is_maths=False) and not matches("selfplay.matcher=exact", is_maths=True)

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_alive.config.schema import ObjectiveConfig, PromptsConfig, SelfPlayConfig
 from megatron_alive.corpus.document import Document
-from megatron_alive.records.failures import failures
+from megatron_alive.records.failures import Sizes, failures
 from megatron_alive.rollout.request import Completion
 from megatron_alive.selfplay import constructors, reviewers, solvers
 from megatron_alive.selfplay.metrics import selfplay_metrics
@@ -19,6 +19,7 @@ from tests.support.models import save_tokenizer
 
 DOCUMENT = "Two and two make four, and the square of three is plainly nine, as everybody learns at school."
 STOP, NO_TEXT = 258, 270
+SIZES = Sizes(4, 4, 2048)
 
 
 @pytest.fixture(scope="module")
@@ -90,13 +91,16 @@ def test_metrics(play):
         "rate/invalid/absent": 0.25, "rate/duplicate": 0, "rate/cut_off": 2 / 20, "rate/unreadable": 0.25,
     }  # fmt: skip
     assert {key: metrics[key] for key in expected} == pytest.approx(expected)
-    assert list(failures([metrics])) == ["lenient"]  # The script scores wrong answers 0.64 on average.
+    assert list(failures([metrics], SIZES)) == [
+        "invalid",
+        "lenient",
+    ]  # The script scores wrong answers 0.64 on average.
 
 
 def test_the_ids_that_are_trained_are_the_ids_that_were_sampled(play, tokenizer):
     episode, requests = play(CONSTRUCTIONS, SOLUTIONS)
     samples = episode.samples(0, {"constructor", "solver", "fcp"})
-    assert [sum(sample.term == term for sample in samples) for term in ("constructor", "solver", "fcp")] == [4, 8, 6]
+    assert [sum(sample.term == term for sample in samples) for term in ("constructor", "solver", "fcp")] == [4, 8, 4]
     for sample in samples:
         assert sample.response_ids[0] == NO_TEXT
         assert (sample.response_ids[-1] == STOP) != tokenizer.decode(sample.response_ids.tolist()).endswith("…")
@@ -114,7 +118,7 @@ def test_equal_constructions_are_separate_groups_and_a_collapse_is_warned_of(pla
     assert [len(task.solutions) for task in episode.tasks] == [4] * 4
     metrics = selfplay_metrics([episode])
     assert metrics["rate/duplicate"] == 0.75
-    assert "collapsing" in failures([metrics])["collapse"]
+    assert "collapsing" in failures([metrics], SIZES)["collapse"]
 
 
 def test_neither_a_document_nor_a_solution_can_set_a_score_or_end_a_turn(play):

@@ -96,7 +96,7 @@ def opened(tmp_path_factory):
 
 
 def prompts_of(tokenizer, template="{query}", **options):
-    return Prompts(PromptsConfig(solver={"template": template}, **options), tokenizer)
+    return Prompts(PromptsConfig(solver={"template": template}, **{"style": "chat"} | options), tokenizer)
 
 
 def their_ids(theirs, message, reply=None, **options):
@@ -205,4 +205,4 @@ def test_a_document_cannot_steer_the_template(tmp_path):
 @pytest.mark.parametrize(("ends", "is_known"), [(256, False), (258, True), ([256, 258], True), (None, False)])
 def test_a_model_knows_the_turns_end_if_its_config_stops_there(tmp_path, ends, is_known):
     (save_tokenizer(tmp_path) / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
-    assert Tokenizer(tmp_path).stops_at_turn_end == is_known
+    assert Tokenizer(tmp_path).is_for_chat == is_known

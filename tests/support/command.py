@@ -18,7 +18,8 @@ PATIENCE_SECONDS = 600
 # A random model names letters at random: a to d are words of every document, and digits serve as scores.
 BABBLE = {
     "model": {"dtype": "float32"},
-    "selfplay": {"documents_per_step": 4, "tasks_per_document": 4, "solutions_per_task": 4, "mask": "_"},
+    "selfplay": {"documents_per_step": 4, "tasks_per_document": 4, "solutions_per_task": 4, "mask": "_"}
+    | {"reviews": "all"},  # Its reviewer would earn no trust, and FCP would never train.
     "objective": {"algorithm": "gspo", "updates_per_step": 2},
     "optimizer": {"lr": 1e-3},
     "data": {"max_tokens": 32},
@@ -99,15 +100,15 @@ class Command:
 
         return wait_for(condition, check, interval)
 
-    def finish(self, status=0):
-        assert self.process.wait(PATIENCE_SECONDS) == status, self.output
+    def finish(self, status=0, patience=PATIENCE_SECONDS):
+        assert self.process.wait(patience) == status, self.output
         wait_for(lambda: not self.processes())
         return self.output
 
 
-def run_command(folder, *arguments, status=0, **options):
+def run_command(folder, *arguments, status=0, patience=PATIENCE_SECONDS, **options):
     with Command(folder, *arguments, **options) as command:
-        return command.finish(status)
+        return command.finish(status, patience)
 
 
 def free_port():

@@ -31,9 +31,10 @@ MODELS = {
         0.1,
     ),
 }
+MODELS["HuggingFaceTB/SmolLM2-135M"] = MODELS["HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 EXPERIMENTS = [name for name, path in shipped_recipes().items() if path.parent.name == "experiments"]
 RECIPES = [name for name, path in shipped_recipes().items() if path.parent.name == "conf"]
-CPU_RECIPES = ["quickstart", "granite-1b-a400m"]
+CPU_RECIPES = ["quickstart", "equations", "granite-1b-a400m"]
 GPU_RECIPES = [recipe for recipe in RECIPES if recipe not in ("gpu", *CPU_RECIPES)]

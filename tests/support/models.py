@@ -65,7 +65,8 @@ PHRASES = [
 ]
 
 
-def save_tokenizer(folder, chat_template=CHAT_TEMPLATE, phrases=()):
+def save_tokenizer(folder, chat_template=CHAT_TEMPLATE, phrases=(), for_chat=True):
+    """As with Qwen, only its generation config tells a chat model from a base model."""
     alphabet = {character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(alphabet, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -75,10 +76,11 @@ def save_tokenizer(folder, chat_template=CHAT_TEMPLATE, phrases=()):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=CONTROLS[0])
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [258, 256] if for_chat else 256}))
     return folder
 
 
-def save_model(folder, family, dtype=torch.float32, seed=0, babbles=False, **overrides):
+def save_model(folder, family, dtype=torch.float32, seed=0, babbles=False, for_chat=True, **overrides):
     """One that babbles often says a to d, 0 and 1, and so can play the recipe in `command.py`."""
     sizes = {
         "vocab_size": VOCABULARY,
@@ -105,8 +107,9 @@ def save_model(folder, family, dtype=torch.float32, seed=0, babbles=False, **ove
             model.model.embed_tokens.weight[:, 0] = 8
             model.lm_head.weight[:, 0] = 0
             model.lm_head.weight[[ord(character) - ord("!") for character in "abcd01"], 0] = 0.3
+            model.lm_head.weight[258, 0] = 0.1  # FCP takes only solutions that end.
     model.to(dtype).save_pretrained(folder)
-    return save_tokenizer(folder)
+    return save_tokenizer(folder, for_chat=for_chat)
 
 
 def save_player(folder, family, ends_turns, **overrides):
@@ -119,7 +122,7 @@ def save_player(folder, family, ends_turns, **overrides):
         model.lm_head.weight[tokenizer.token_to_id("<|endoftext|>"), 0] = -2
         model.lm_head.weight[tokenizer.token_to_id("<|im_end|>"), 0] = 1.2 if ends_turns else -2
     model.to(torch.bfloat16).save_pretrained(folder)
-    return folder
+    return save_tokenizer(folder, phrases=PHRASES, for_chat=ends_turns)
 
 
 def load_model(folder, dtype=torch.float32):

@@ -129,6 +129,7 @@ def train(
     sequence_band=(0, torch.inf),
     kl_cap=torch.inf,
     slow_rate=0.01,
+    averaging="auto",
 ):
     """Returns the trained model, and each step's mean gradient norm, clipped share and KL by term.
 
@@ -200,7 +201,12 @@ def train(
                         divergences.setdefault(f"kl/{term}", []).extend(k3.tolist())
                     clipped += int((gain != ratio * advantage).sum())
                     clippable += len(new) * (advantage != 0)
-                (loss / sum(other["term"] == term for other, _ in own)).backward()
+                lengths = [len(other["response_ids"]) for other, _ in own if other["term"] == term]
+                if averaging == "token" or (averaging == "auto" and term in ("fcp", "distill")):
+                    loss = loss * len(new) / sum(lengths)
+                else:
+                    loss = loss / len(lengths)
+                (loss * sample.get("weight", 1)).backward()
             norms.append(float(torch.nn.utils.clip_grad_norm_(trained, 1.0)))
             adam.step()
         if not adapter:

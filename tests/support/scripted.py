@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from megatron_alive import load_config
-from megatron_alive.config.phases import phase
+from megatron_alive.config.phases import phase, played_prompts
 from megatron_alive.rollout.endpoint import Reply
 from megatron_alive.rollout.request import Completion
 from megatron_alive.selfplay.metrics import selfplay_metrics
@@ -16,20 +16,24 @@ from megatron_alive.selfplay.roles import RoleModels, choose_roles
 from megatron_alive.selfplay.sampler import Sampler
 
 
-def play_step(tokenizer, script, *settings, documents, step=1):
-    """`script` takes a prompt's text, and returns the output. It also answers for the teacher."""
+def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0):
+    """`script` takes a prompt's text, and returns the output. It also answers for the teacher.
+
+    An output that ends in … is cut off.
+    """
     config, requests = load_config("model.path=unused", *settings), []
 
     async def generate(request):
         requests.append(request)
-        ids = tokenizer.encode(script(tokenizer.decode(request.prompt_ids.tolist())))
-        return Completion(np.array(ids, np.int32), np.full(len(ids), -2, np.float32), False)
+        text = script(tokenizer.decode(request.prompt_ids.tolist()))
+        ids = tokenizer.encode(text)
+        return Completion(np.array(ids, np.int32), np.full(len(ids), -2, np.float32), text.endswith("…"))
 
     async def ask(message, _):
         return Reply(script(message), False, 0)
 
-    policy, current = Sampler(Prompts(config.prompts, tokenizer), 10**5, 1.0, generate), phase(config, step)
-    roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask))
+    policy, current = Sampler(Prompts(played_prompts(config), tokenizer), 10**5, 1.0, generate), phase(config, step)
+    roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask), trust)
     episodes = asyncio.run(SelfPlay(config.selfplay, config.objective, policy, roles).play(documents, 0, step))
     filters = config.objective.filter_groups
     return SimpleNamespace(

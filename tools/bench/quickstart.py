@@ -14,7 +14,7 @@ from tools.bench.figures import Figure
 
 def measure(scratch: Path) -> Iterator[Figure]:
     """Sums resident memory five times a second. A library that several processes share counts once for each."""
-    command = [sys.executable, "-m", "megatron_alive.cli", "train", "quickstart", f"run.dir={scratch / 'run'}"]
+    command = [sys.executable, "-m", "megatron_alive.cli", "train", "equations", f"run.dir={scratch / 'run'}"]
     start, peak = time.monotonic(), 0
     with subprocess.Popen(command) as run:
         while run.poll() is None:

@@ -1,4 +1,4 @@
-"""A run folder, checkpoint and evaluation that ea7294a wrote, with what that release went on to do from them."""
+"""A run folder, checkpoint and evaluation that each release wrote, with what that release went on to do from them."""
 
 import json
 import shutil
@@ -9,25 +9,34 @@ import pytest
 from megatron_alive import load_config
 from megatron_alive.driver.preflight import preflight
 from megatron_alive.records.folder import RunFolder
-from megatron_alive.records.saved_config import find_changes, write_config
+from megatron_alive.records.saved_config import as_it_began, find_changes, write_config
 from megatron_alive.rollout.client import Client
 from megatron_alive.rollout.endpoint import request_for
 from megatron_alive.rollout.replies import Replies, reply_key
 from tests.support.command import read_lines
 from tests.support.models import largest_difference, load_model
 
-FIXTURE = Path(__file__).with_name("format_1")
-FOLLOWING = json.loads((FIXTURE / "following.json").read_text())
+# ea7294a wrote the first, and b8d42ee the second, which has more keys under the same version.
+FORMAT_1 = "format_1", "format_1_last"
 RUN = Path("run")
+NO_TEACHER = "teacher.url=http://127.0.0.1:1/v1"  # Nothing listens there: the warm-up is over.
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+@pytest.fixture(autouse=True, params=[*FORMAT_1, "format_2"])
+def fixture(request, tmp_path, monkeypatch):
+    """Works in a copy, and gives the original's folder."""
+    original = Path(__file__).with_name(request.param)
+    monkeypatch.chdir(shutil.copytree(original, tmp_path / "copy"))
+    return original
+
+
+@pytest.fixture
+def following():
+    return json.loads(Path("following.json").read_text())
 
 
 @pytest.mark.slow
-def test_it_resumes_on_the_same_documents_and_seeds_with_its_optimizer(alive, monkeypatch):
+def test_it_resumes_on_the_same_documents_and_seeds_with_its_optimizer(alive, monkeypatch, following):
     generate, asked = Client.generate, []
 
     async def noting(client, request):
@@ -37,24 +46,24 @@ def test_it_resumes_on_the_same_documents_and_seeds_with_its_optimizer(alive, mo
     monkeypatch.setattr(Client, "generate", noting)
     earlier = {name: read_lines(RUN / name) for name in ("metrics.jsonl", "evaluations.jsonl")}
     ahead = read_lines(RUN / "checkpoints/step_000002/ahead/samples.jsonl")
-    # Nothing listens there: the teacher's warm-up is over.
-    status, output, errors = alive("train", "recipe.yaml", "teacher.url=http://127.0.0.1:1/v1")
+    status, output, errors = alive("train", "recipe.yaml", NO_TEACHER)
     assert status == 0, errors
     assert "Resuming after step 2" in output + errors
 
     assert read_lines(RUN / "samples/step_000003.jsonl") == ahead
     documents = [[line["document"] for line in read_lines(RUN / f"episodes/step_{n:06}.jsonl")] for n in (3, 4)]
-    assert documents == FOLLOWING["documents"]
-    assert [request for request in FOLLOWING["step_4_constructions"] if request not in asked] == []
+    assert documents == following["documents"]
+    assert [request for request in following["step_4_constructions"] if request not in asked] == []
     assert all(read_lines(RUN / name)[: len(lines)] == lines for name, lines in earlier.items())
     assert [line["step"] for line in read_lines(RUN / "evaluations.jsonl")] == [0, 0, 2, 2, 4, 4]
 
-    assert read_lines(RUN / "metrics.jsonl")[2]["grad_norm"] == pytest.approx(FOLLOWING["step_3"]["grad_norm"], 1e-4)
+    assert read_lines(RUN / "metrics.jsonl")[2]["grad_norm"] == pytest.approx(following["step_3"]["grad_norm"], 1e-4)
     assert alive("convert", "verify", RUN / "snapshots/step_000003", "after_step_3", "--tolerance", 1e-5)[0] == 0
 
 
+@pytest.mark.parametrize("fixture", ["format_1"], indirect=True)
 def test_it_keeps_its_order_of_documents_when_its_config_is_rewritten():
-    config = load_config("recipe.yaml", "teacher.url=http://127.0.0.1:1/v1")
+    config = load_config("recipe.yaml", NO_TEACHER)
     for folder, expected in ((RunFolder(RUN), True), (RunFolder("new"), False)):
         folder.checkpoints.mkdir(parents=True, exist_ok=True)
         write_config(folder, config, {})
@@ -62,18 +71,37 @@ def test_it_keeps_its_order_of_documents_when_its_config_is_rewritten():
         assert preflight(config.changed("run", dir=str(folder.path))).corpus._legacy_order is expected
 
 
-def test_it_keeps_its_prompts_when_its_recipe_has_gained_examples(capsys):
-    began = load_config("recipe.yaml", "teacher.url=http://127.0.0.1:1/v1")
-    newer = "recipe.yaml", "base-prompts", "teacher.url=http://127.0.0.1:1/v1"
-    for _ in range(2):  # Resuming writes its config again.
-        config = preflight(load_config(*newer)).config
-        assert config.prompts == began.prompts and not find_changes(RunFolder(RUN), config, {})
+@pytest.mark.parametrize("fixture", FORMAT_1, indirect=True)
+@pytest.mark.parametrize("command", [["recipe.yaml"], ["run/config.yaml"], ["recipe.yaml", "base-prompts", "paper"]])
+def test_it_goes_on_with_the_settings_that_it_began_with(command):
+    began = load_config("recipe.yaml", NO_TEACHER)
+    for _ in range(2):  # Resuming writes its config again, in the present format.
+        config = preflight(load_config(*command, NO_TEACHER)).config
+        assert not find_changes(RunFolder(RUN), config, {})
+        assert config.prompts == began.prompts.model_copy(update={"style": "chat"})
+        selfplay = config.selfplay
+        assert (selfplay.reviews, selfplay.replace_repeats, selfplay.hide_target_from_fcp) == ("all", False, False)
+        assert (config.objective.averaging, config.run.patience, config.eval.stop_on_decline) == ("sequence", 0, False)
         write_config(RunFolder(RUN), config, {})
-    assert "keeps the prompts that it began with" in "".join(capsys.readouterr())
-    edited = preflight(load_config(*newer, "prompts.solver.template=Mine: {query}")).config
-    assert [change.key for change in find_changes(RunFolder(RUN), edited, {})] == ["prompts.solver.template"]
+        assert (RUN / "config.yaml").read_text().startswith("format_version: 2")
 
 
+@pytest.mark.parametrize("fixture", FORMAT_1, indirect=True)
+@pytest.mark.parametrize("setting", ["prompts.solver.template=Mine: {query}", "objective.averaging=auto"])
+def test_a_setting_that_the_user_gives_is_still_a_change(setting):
+    edited = preflight(load_config("recipe.yaml", NO_TEACHER, setting)).config
+    assert [change.key for change in find_changes(RunFolder(RUN), edited, {})] == [setting.partition("=")[0]]
+
+
+@pytest.mark.parametrize("fixture", ["format_1_last"], indirect=True)
+def test_it_holds_nothing_out_where_its_gpu_recipe_now_would():
+    saved = (RUN / "config.yaml").read_text()
+    (RUN / "config.yaml").write_text(saved.replace("heldout_documents: 2", "heldout_documents: 0"))
+    assert as_it_began(load_config("qwen3-8b"), RunFolder(RUN)).eval.heldout_documents == 0
+    assert as_it_began(load_config("qwen3-8b"), RunFolder("new")).eval.heldout_documents == 256
+
+
+@pytest.mark.parametrize("fixture", ["format_1"], indirect=True)
 def test_a_plugin_that_its_job_renamed_and_an_added_benchmark_are_no_changes():
     saved = (RUN / "config.yaml").read_text()
     (RUN / "config.yaml").write_text(saved.replace("matcher: exact", "matcher: plugin_matcher.py:same"))
@@ -98,17 +126,17 @@ def test_it_reports(alive):
     assert all(word in page for word in ("gsm8k", "a b c d", "The second step is wrong."))
 
 
-def test_the_teachers_replies_are_found_by_their_requests():
+def test_the_teachers_replies_are_found_by_their_requests(following):
     replies, teacher = Replies(RUN / "replies/teacher.jsonl"), load_config("recipe.yaml").teacher
-    messages = [request["messages"][0]["content"] for request in FOLLOWING["teacher_requests"]]
+    messages = [request["messages"][0]["content"] for request in following["teacher_requests"]]
     found = [replies.get(reply_key(request_for(teacher, message), "")).text for message in messages]
     assert found == [f"The second step is wrong.\n{len(message) % 2}" for message in messages]
-    assert len(found) == 12
+    assert len(found) == len(read_lines(RUN / "replies/teacher.jsonl")) > 0
 
 
-def test_the_evaluation_is_taken_as_finished(alive):
+def test_the_evaluation_is_taken_as_finished(alive, fixture):
     status, output, errors = alive("eval", RUN, "gsm8k", "--data=sums.jsonl", "--out=evaluation", "eval.max_tokens=8")
     assert status == 0, errors
     assert "Scoring" not in output + errors
-    before, after = (json.loads((folder / "evaluation/results.json").read_text()) for folder in (FIXTURE, Path()))
+    before, after = (json.loads((folder / "evaluation/results.json").read_text()) for folder in (fixture, Path()))
     assert after["results"] == before["results"]

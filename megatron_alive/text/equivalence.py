@@ -12,7 +12,7 @@ from math_verify import grader, parse, verify
 from sympy import Expr, Float, MatrixExpr, UnevaluatedExpr, nsimplify  # type: ignore[import-untyped]
 from sympy.core.evalf import PrecisionExhausted  # type: ignore[import-untyped]
 
-from megatron_alive.evaluation.numbers import join_digit_groups
+from megatron_alive.text.matching import join_digit_groups
 
 DECIMAL_TOLERANCE = 1e-4  # how far a rounded decimal may lie from the exact value, as a share of it
 _BASE_NAMES = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"

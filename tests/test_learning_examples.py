@@ -1,5 +1,6 @@
-"""The world of the second learning example keeps the promises on which its results rest."""
+"""The worlds of the learning examples keep the promises on which their results rest."""
 
+import json
 import random
 from importlib import import_module
 from pathlib import Path
@@ -49,11 +50,20 @@ def test_pre_training_says_nothing_of_the_sizes(example):
     assert fmean(rises) == pytest.approx(0.5, abs=0.03)
 
 
-def test_every_method_is_valid_and_is_reported_on_other_seeds_than_tuned_on(example):
-    run = example("sizes_run")
-    configs = [load_config(str(FOLDER / "sizes.yaml"), "model.path=m", *own) for own in run.METHODS.values()]
-    assert len({config.model_dump_json() for config in configs}) == 7
-    assert not set(run.TUNING_SEEDS) & set(run.REPORTED_SEEDS)
+@pytest.mark.parametrize(
+    ("world", "recipe"),
+    [("equations", "equations"), ("facts", FOLDER / "recipe.yaml"), ("sorting", FOLDER / "sizes.yaml")],
+)
+def test_every_method_is_valid_and_differs_from_the_others(example, world, recipe):
+    methods = example("compare").METHODS[world]
+    configs = [load_config(str(recipe), "model.path=m", *own) for own in methods.values()]
+    assert len({config.model_dump_json() for config in configs}) == len(methods)
+
+
+def test_gsm8ks_calculations_give_each_set_of_numbers_once(example, tmp_path):
+    answer = "6*4=<<6*4=24>>24, <<24/4=6>>6, <<2*2=4>>4, <<1.5+2=3.5>>3.5 and <<50-18=32>>32\n#### 32"
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "?", "answer": answer}))
+    assert example("equations").calculations([tmp_path / "rows.jsonl"]) == ["6 * 4 = 24", "50 - 18 = 32"]
 
 
 @pytest.mark.parametrize("name", ["facts", "sizes"])

@@ -82,7 +82,7 @@ same_formula = _Judge()
 def _serve() -> None:
     """Runs in the judge's process: it reads a pair of formulas from each line, and prints a verdict."""
     die_with_parent()
-    from megatron_alive.evaluation.equivalence import equivalent
+    from megatron_alive.text.equivalence import equivalent
 
     logging.disable(logging.CRITICAL)
     equivalent("\\frac12", "0.5")  # The parser builds its tables now, outside the time limit of a verdict.
