@@ -46,7 +46,7 @@ METHODS = {
         "paper-no-reviewer": ["paper", "no-reviewer"],
     },
 }
-EQUATIONS_BUDGET = ["run.steps=100", "run.tokens=24000", "run.tensorboard=false"]
+EQUATIONS_BUDGET = ["run.steps=100", "run.tokens=18000", "run.tensorboard=false"]
 SORTING_WARM_UP = ["teacher.warmup_steps=30", "run.steps=30", "run.tokens=0", "optimizer.lr=3e-4"]
 
 

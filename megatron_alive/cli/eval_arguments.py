@@ -145,6 +145,8 @@ def _masks_as_in_training(saved: Values, stated: Values) -> Values:
         values.pop("data.sources", None)
     if saved.get("selfplay.constructor") == "questions":  # No other constructor has a part in the masks.
         values["selfplay.constructor"] = "questions"
+    if saved.get("selfplay.solver") == "given":  # It was taught, and scored, without first words.
+        values["prompts.solver.reply_start"] = ""
     if saved.get("selfplay.task") == "problem":  # Its constructor's template is valid only so.
         values["selfplay.task"] = "problem"
     kept = {key: value for key, value in overlaid(values, stated).items() if key not in stated and value is not None}

@@ -36,14 +36,14 @@ def migrated(saved: dict[str, Any], file: Path) -> dict[str, Any]:
     saved = FORMAT_1 | saved | {"format_version": RUN_FORMAT, FIRST_FORMAT: 1}
     saved.pop("run.accept_changes", None)  # It holds for one command.
     saved.setdefault("written_by.legacy_order", True)
-    if saved["prompts.style"] == "auto" and _has_chat_template(file.parent):  # which even a base model then got
+    if saved["prompts.style"] == "auto" and _has_chat_template(file.parent, saved):  # Even a base model got it.
         saved["prompts.style"] = "chat"
     return saved
 
 
-def _has_chat_template(run: Path) -> bool:
-    """Tells whether the run's model has one, by the copies of its tokenizer that lie with the run's weights."""
-    for weights in (run / "hf", *run.glob("checkpoints/step_*")):
+def _has_chat_template(run: Path, saved: dict[str, Any]) -> bool:
+    """Tells whether the run's model has one, by its own folder or by the copies that lie with the run's weights."""
+    for weights in (run / "hf", *run.glob("checkpoints/step_*"), Path(saved.get("model.path", run))):
         settings = weights / "tokenizer_config.json"
         if any(weights.glob("chat_template.*")) or (settings.is_file() and b'"chat_template"' in settings.read_bytes()):
             return True

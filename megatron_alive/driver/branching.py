@@ -20,7 +20,7 @@ from megatron_alive.driver.resuming import check_optimizer_state
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.table import served_shapes
 from megatron_alive.records.batch import AHEAD
-from megatron_alive.records.folder import RunFolder, step_name
+from megatron_alive.records.folder import RunFolder, by_step, step_name
 from megatron_alive.records.parent import Parent
 from megatron_alive.records.recorder import archive_attempt
 from megatron_alive.records.saved_config import Change, find_changes, write_config
@@ -45,15 +45,21 @@ def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
             say("The parent's scores are not taken over, since they may be of other questions.")
         else:
             _copy_lines(parent.run.read_evaluations(), parent.step, folder.evaluations)
-            if (first_answers := parent.run.answers_file(0, HELD_OUT)).is_file():  # Its change is from the same start.
-                folder.answers_file(0, HELD_OUT).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(first_answers, folder.answers_file(0, HELD_OUT))
+            _copy_first_answers(parent.run, parent.step, folder)
     write_config(folder, config, inputs.fingerprints, parent)
     target = folder.checkpoints / step_name(parent.step)
     with explaining_a_full_disk("The checkpoint was not copied", target), atomic_folder(target) as copy:
         # A batch that was generated ahead belongs to the parent's settings.
         ignored = shutil.ignore_patterns(AHEAD) if changes or not parent.run else None
         shutil.copytree(parent.checkpoint, copy, ignore=ignored, copy_function=_link_or_copy, dirs_exist_ok=True)
+
+
+def _copy_first_answers(parent: RunFolder, last_step: int, folder: RunFolder) -> None:
+    """Lets the branch measure its held-out change from the same start."""
+    first = min(by_step(parent.answers), default=0)
+    if first <= last_step and parent.answers_file(first, HELD_OUT).is_file():
+        folder.answers_file(first, HELD_OUT).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(parent.answers_file(first, HELD_OUT), folder.answers_file(first, HELD_OUT))
 
 
 def _copy_lines(lines: Sequence[dict[str, Any]], last_step: int, file: Path) -> None:

@@ -55,8 +55,9 @@ class PeriodicEvaluation:
         every = self._config.eval.every
         is_due = is_last or step == 0 or (every and step % every == 0)
         for eval_set in self._eval_sets:
-            has_no_start = eval_set.name == HELD_OUT and all(name != HELD_OUT for _, name in self._done)  # in a branch
-            if (is_due or has_no_start) and (step, eval_set.name) not in self._done:
+            # A run that has no `best/` yet, such as a branch, starts it with the weights that it has now.
+            lacks_best = eval_set.name == HELD_OUT and not self._folder.best_answers.exists()
+            if lacks_best or (is_due and (step, eval_set.name) not in self._done):
                 await self._score(eval_set, step)
                 self._done.add((step, eval_set.name))
 
@@ -91,6 +92,8 @@ class PeriodicEvaluation:
                 change = f" | {CHANGE.format(**summary['change'])} since step {first[0]}"
             if step == 0 or self._held_out.is_best(answers):  # Before the score is recorded, so that a resume retries.
                 await self._keep_best(step, file)
+        if (step, eval_set.name) in self._done:
+            return
         seconds = time.monotonic() - start
         self._recorder.record_evaluation({"step": step, "name": eval_set.name, **summary, "seconds": seconds})
         say(f"after step {step} | {eval_set.name} {in_words(summary)} of {summary['questions']:,} questions{change}")

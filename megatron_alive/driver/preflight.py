@@ -1,6 +1,7 @@
 """Checks everything that can be checked before a process starts, and opens a run's inputs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,8 +19,22 @@ from megatron_alive.driver.modes import Mode, choose_mode
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
 from megatron_alive.models.prediction_layers import warn_of_prediction_layers
-from megatron_alive.records.folder import warn_if_stale_export
+from megatron_alive.plan.shipped_models import SHIPPED_MODELS
+from megatron_alive.records.folder import RunFolder, warn_if_stale_export
 from megatron_alive.records.parent import parent_to_branch_from
+from megatron_alive.records.saved_config import as_it_began
+
+
+def settled(config: Config) -> Config:
+    """Returns the settings that a run will really have, for whatever sizes it before `quick_checks` has run.
+
+    That reports any fault. A shipped recipe's model has its prompts, and is not fetched for this.
+    """
+    with suppress(UserError):
+        config = as_it_began(config, RunFolder(config.run.dir))
+        if config.model.path and config.model.path not in SHIPPED_MODELS and not config.run.replay:
+            config = suited_to_model(config, locate_model(config.model.path, ASSETS))
+    return config
 
 
 def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:

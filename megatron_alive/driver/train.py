@@ -20,7 +20,7 @@ from megatron_alive.driver.loop import Loop
 from megatron_alive.driver.modes import choose_mode
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
 from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.preflight import preflight
+from megatron_alive.driver.preflight import preflight, settled
 from megatron_alive.driver.probing import probe_endpoint
 from megatron_alive.driver.processes import running_policies
 from megatron_alive.driver.resuming import resume
@@ -45,7 +45,7 @@ def train(config: Config) -> Path:
 
 def train_at(placement: Placement | None, config: Config, known_problems: Sequence[str] = ()) -> Path:
     """Trains on a Slurm job's placement, or else on this machine. `known_problems` are reported with any others."""
-    problems = list(known_problems)
+    config, problems = settled(config), list(known_problems)
     with collecting(problems):
         placement = placement or local_placement(config, visible_gpus())
     inputs = preflight(config, problems)

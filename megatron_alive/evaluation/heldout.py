@@ -52,7 +52,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
 
     def judge(answer: str, question: Question) -> object:
         (target,) = question.references
-        matches = matcher or built_in(config.selfplay.matcher, question.keeps_case, question.is_maths)
+        matches = matcher or built_in(config.selfplay.matcher, question.keeps_case, question.is_maths, question.text)
         return matches(answer, target)
 
     def read(output: str, _cut_off: bool) -> str | None:
@@ -67,6 +67,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
         Question(number, task.masked.query, (task.masked.target,), task.document, task.keeps_case, task.is_maths)
         for number, task in enumerate(tasks)
     ]
+    is_exact = config.selfplay.matcher == "auto" and not any(task.is_maths for task in tasks)
     return EvalSet(
         name=HELD_OUT,
         questions=questions,
@@ -76,7 +77,7 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
         read=read,
         judge=judge,
         protocol={
-            "judge": judge_identity(config.selfplay.matcher),
+            "judge": "exact" if is_exact else judge_identity(config.selfplay.matcher),
             "case_sensitive": any(task.keeps_case for task in tasks),
             "pattern": solver.pattern,
             "stop": [] if prompts.chat else list(solver.stop),

@@ -14,7 +14,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.corpus.index import copy_index, usual_cache
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.modes import choose_mode
-from megatron_alive.driver.preflight import quick_checks
+from megatron_alive.driver.preflight import quick_checks, settled
 from megatron_alive.driver.probing import probe_endpoint
 from megatron_alive.driver.standalone_eval import check_what_is_here, open_inputs
 from megatron_alive.evaluation.folder import BASE, MODEL
@@ -42,6 +42,8 @@ def checked_config(settings: Sequence[str], cluster: Cluster, dry_run: bool, eva
     Over SSH, and for a dry run, the model and the corpus need not be within reach.
     """
     config, problems = read_config(settings)
+    if not evaluates:
+        config = settled(config)
     if cluster.executor == "slurm":
         with collecting(problems):
             if evaluates:

@@ -53,6 +53,7 @@ SHIPPED_MODELS = {
         vocabulary=49152, tied=True, context=8192, features=Features(),
     ),
 }  # fmt: skip
+SHIPPED_MODELS["HuggingFaceTB/SmolLM2-135M"] = SHIPPED_MODELS["HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def planned_architecture(name: str) -> Architecture:

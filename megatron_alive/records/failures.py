@@ -13,6 +13,7 @@ WINDOW = 5  # steps
 # A warning comes when the mean over the window reaches one of these limits.
 DUPLICATE_LIMIT = 0.75  # of the most that there can be, which is all of a document's tasks but one
 INVALID_LIMIT = 0.5
+LOWEST_UNSOLVED_LIMIT = 0.5  # however large N is
 TRIVIAL_LIMIT = 0.9
 CLIPPED_LIMIT = 0.8
 CUT_OFF_LIMIT = 0.5  # of any one role's outputs
@@ -90,11 +91,8 @@ def failures(metrics: Lines, sizes: Sizes) -> dict[str, str]:
     if margin is not None and margin < MIN_REVIEW_MARGIN:
         found["scores"] = (
             f"The reviewer's scores do not follow correctness: right answers get {margin:+.2f} against wrong ones. "
+            "Unless selfplay.reviews is all, a run does not count them until they do. A teacher's warm-up can help."
         )
-        if _mean(recent, "reviewer/trust") == 0:
-            found["scores"] += "Its reviews do not count until they do. A teacher's warm-up can teach it."
-        else:
-            found["scores"] += "Warm it up with a teacher, or set selfplay.reviews=trusted."
 
     found |= _misleading_reviews(recent)
 
@@ -129,7 +127,7 @@ def _poor_tasks(recent: Lines, sizes: Sizes) -> dict[str, str]:
         found["invalid"] = f"{invalid:.0%} of the tasks are invalid. Check the constructor's template and pattern."
 
     unsolved = _mean(recent, "rate/unsolved") or 0
-    if unsolved >= (1 - MIN_MATCH_CHANCE) ** sizes.solutions:
+    if unsolved >= max(LOWEST_UNSOLVED_LIMIT, (1 - MIN_MATCH_CHANCE) ** sizes.solutions):
         found["unsolvable"] = (
             f"{unsolved:.0%} of the valid tasks seem unsolvable: no solution matched, so they teach little. "
             "Check the solver's template, pattern and max_tokens."

@@ -9,6 +9,7 @@ import yaml
 
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
+from megatron_alive.base.terminal import warn
 from megatron_alive.base.version import package_versions, source_commit
 from megatron_alive.config.migration import FIRST_FORMAT, FORMAT_1, RUN_FORMAT, migrated
 from megatron_alive.config.recipes import (
@@ -97,6 +98,10 @@ def has_legacy_order(folder: RunFolder) -> bool:
     return bool(_settings_of_begun_run(folder).get("written_by.legacy_order"))
 
 
+def began_in_format_1(folder: RunFolder) -> bool:
+    return _settings_of_begun_run(folder).get(FIRST_FORMAT) == 1
+
+
 def as_it_began(config: Config, folder: RunFolder) -> Config:
     """Returns the config with which the command that began the run in this folder goes on.
 
@@ -107,13 +112,17 @@ def as_it_began(config: Config, folder: RunFolder) -> Config:
     if saved.get(FIRST_FORMAT) != 1:
         has_base_prompts = any(saved.get(key) == value for key, value in base_prompts.items() if "template" in key)
         return with_base_prompts(config) if has_base_prompts else config
-    stated, shipped = stated_values(config), base_prompts | shipped_values("gpu")
+    stated, shipped, gpu_recipe = stated_values(config), base_prompts, shipped_values("gpu")
+    if stated.get("eval.heldout_share") == gpu_recipe["eval.heldout_share"]:  # The command has a GPU recipe.
+        shipped = shipped | gpu_recipe
     defaults = flatten(Config().model_dump(mode="json"))
     kept = {}
     for key in (*FORMAT_1, *(key for key in defaults if key.endswith(WORDING) and key.startswith("prompts."))):
         is_the_users = key in stated and stated[key] != shipped.get(key) and (key, stated[key]) != AUTO_STYLE
         if not is_the_users:
             kept[key] = saved.get(key, defaults[key])
+    if overruled := [key for key in kept if key in stated and stated[key] != kept[key]]:
+        warn(f"{folder.path} keeps what it began with for {', '.join(overruled)}. To change those, branch it.")
     return with_values(config, kept)
 
 

@@ -45,6 +45,15 @@ def read_last(pattern: str, text: str) -> str | None:
     return (matches[-1][1] or "").strip() or None
 
 
+def with_last_replaced(pattern: str, text: str, replacement: str) -> str:
+    """Returns the text with the replacement for what `read_last` reads."""
+    captures = [found for found in _matches(pattern, text) if found[1]]
+    if not captures:
+        return text
+    start, end = captures[-1].span(1)
+    return text[:start] + replacement + text[end:]
+
+
 def read_review(pattern: str, text: str, reviewed: str, cut_off: bool) -> Review:
     """Splits a review into its critique and its score, which is the last one in the text.
 

@@ -90,7 +90,7 @@ class SelfPlay:
         is_long = len(self._policy.prompts.tokenizer.encode(masked.target)) >= config.long_target_tokens
         keeps_case = config.keeps_case(document.is_code)
         reviews = TaskReviews(config, self._policy, self._roles.reviewer, masked, keeps_case, place)
-        matches = self._roles.matcher or built_in(config.matcher, keeps_case, document.is_maths)
+        matches = self._roles.matcher or built_in(config.matcher, keeps_case, document.is_maths, masked.query)
         attempts = await gather_all(self._attempt(own, matches, reviews, number) for number, own in enumerate(answers))
         if not gate.reviews_all:
             attempts = await reviews.of_chosen(attempts, gate.chosen(attempts, is_long))

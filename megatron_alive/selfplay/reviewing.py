@@ -9,7 +9,7 @@ from megatron_alive.base.tasks import gather_all, off_the_loop
 from megatron_alive.config.schema import SelfPlayConfig
 from megatron_alive.selfplay.episode import Attempt, Output
 from megatron_alive.selfplay.masking import Masked, Masker, mentions
-from megatron_alive.selfplay.parsing import read_review
+from megatron_alive.selfplay.parsing import read_review, with_last_replaced
 from megatron_alive.selfplay.reviewers import Reviewer
 from megatron_alive.selfplay.sampler import Place, Sampler
 
@@ -104,7 +104,8 @@ class TaskReviews:
         """Reviews a wrong solution with the target in place of its answer, to check the reviewer where none matches."""
         for attempt in attempts:
             if attempt.answer is not None:
-                text = attempt.output.text.replace(attempt.answer, self.masked.target)
+                pattern = self.policy.prompts.config.solver.pattern
+                text = with_last_replaced(pattern, attempt.output.text, self.masked.target)
                 corrected = Attempt(Output("program", text, text), self.masked.target, match=True)
                 return await self.of(corrected, len(attempts))
         return None

@@ -12,6 +12,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.files import hub_name
 from megatron_alive.driver.modes import choose_mode
+from megatron_alive.driver.preflight import settled
 from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.launch.cluster import read_cluster
 from megatron_alive.launch.paths import missing_plugins
@@ -19,7 +20,7 @@ from megatron_alive.plan.estimate import make_plan
 from megatron_alive.records.budget import Budget
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.lock import locked
-from megatron_alive.records.saved_config import as_it_began, find_changes
+from megatron_alive.records.saved_config import as_it_began, began_in_format_1, find_changes
 from megatron_alive.sweep.gather import gather
 from megatron_alive.sweep.grid import Point, points, read_sweep
 from megatron_alive.sweep.starting import run_here, submit_in_lanes
@@ -87,7 +88,19 @@ def _checked(grid: Sequence[Point], overrides: Sequence[str], folder: Path, dry_
                 first_run_with.setdefault(problem, point.name)
     if first_run_with:
         raise UserError(*(f"{name}: {problem}" for problem, name in first_run_with.items()))
+    _check_one_method(configs)
     return configs
+
+
+def _check_one_method(configs: dict[str, Config]) -> None:
+    """Raises if new runs, with today's defaults, would stand in one table with runs that keep those of format 1."""
+    earlier = [name for name, config in configs.items() if began_in_format_1(RunFolder(config.run.dir))]
+    if 0 < len(earlier) < len(configs) and not configs[earlier[0]].run.accept_changes:
+        raise UserError(
+            f"{earlier[0]} began under an earlier release and keeps its defaults, but {len(configs) - len(earlier)} "
+            "other run(s) would have today's. Choose another run.dir, or give the earlier settings that CHANGELOG.md "
+            "lists, with run.accept_changes=true."
+        )
 
 
 def _checked_run(point: Point, config: Config, problems: list[str], folder: Path, dry_run: bool) -> Config:
@@ -98,7 +111,7 @@ def _checked_run(point: Point, config: Config, problems: list[str], folder: Path
     with_model = _upcycled(config, point, folder, dry_run) if point.upcycle else config
     if with_model:
         config = with_model
-        make_plan(config)  # Raises if the layout or the lengths do not suit the model.
+        make_plan(settled(config))  # Raises if the layout or the lengths do not suit the model.
     if _is_finished(config):
         _check_unchanged(config, _recipe_file(folder, point.name))
     return config

@@ -41,10 +41,10 @@ class Tokenizer(PlainTokenizer):
     """Adds a model's control tokens, chat template and stop tokens to the plain tokenizer."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer files, such as tokenizer.json.")
+        from transformers import AutoTokenizer
+
         try:
             self._hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             description = json.loads(self._hf.backend_tokenizer.to_str())

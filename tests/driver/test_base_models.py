@@ -46,6 +46,14 @@ def test_a_command_that_never_opens_the_model_finds_those_prompts_in_the_run(ope
     assert not find_changes(folder, as_it_began(given, folder), {})
 
 
+def test_a_plan_counts_those_prompts(alive, tiny):
+    def longest(for_chat):
+        model = tiny("qwen3", for_chat=for_chat, max_position_embeddings=32768)
+        return json.loads(alive("plan", f"model.path={model}", "--json")[1])["longest_sequence"]
+
+    assert longest(for_chat=False) > longest(for_chat=True) + 300
+
+
 def test_it_is_asked_a_benchmark_without_its_chat_template(tiny, tmp_path):
     (tmp_path / "sums.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "2"}))
     settings = "eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {tmp_path / 'sums.jsonl'}}}"

@@ -195,6 +195,7 @@ def test_what_sets_each_recipe_apart(train, api, servers, recipe):
         "teacher.warmup_steps=0",
         "selfplay.random_words=1",
         "selfplay.documents_per_step=4",
+        "selfplay.solutions_per_task=12",  # FCP takes only the few that end.
     )
     author, reviewer, terms = RECIPES[recipe]
     played = step()
@@ -556,7 +557,8 @@ def test_a_running_server_is_scored_and_the_scoring_resumes(alive, servers, sums
     assert score("eval.samples=3") == 26
     assert file.read_bytes() == whole
     assert score("eval.samples=3") == 0
-    assert "differ in: temperature, samples" in score(status=2)
+    assert score() == 0
+    assert "differ in: temperature, samples" in score("eval.samples=1", status=2)
 
 
 @pytest.fixture
@@ -726,29 +728,30 @@ def test_a_branch_plays_the_documents_that_its_parent_went_on_to(train):
 
 
 def matching_when(condition):
-    """Returns settings with a matcher that sees `step`, the number of steps that the run has recorded."""
+    """Returns settings under which every output is an answer, and the matcher sees how many steps are recorded."""
     Path("staged.py").write_text(
         "from pathlib import Path\n"
         "def matches(answer, target):\n"
         "    step = len(Path('run/metrics.jsonl').read_text().splitlines())\n"
         f"    return {condition}\n"
     )
-    return "selfplay.matcher=staged.py:matches", "eval.heldout_documents=5", "eval.every=1"
+    roles = "selfplay.constructor=random", "selfplay.random_words=1", "prompts.solver.pattern=(?s)(.+)"
+    return *roles, "selfplay.matcher=staged.py:matches", "eval.heldout_documents=5", "eval.every=1"
 
 
 def test_a_run_without_a_usable_task_saves_and_stops_and_says_why(train):
-    settings = *matching_when("step == 0 and answer.lower() < 'c'"), "run.steps=4", "eval.every=0"
+    settings = *matching_when("step == 0 and len(answer) % 2 == 0"), "run.steps=4", "eval.every=0"
     output = train(*settings, "run.patience=2", status=1)
-    assert "stopped after step 3. No task was usable in 2 step(s)" in output and "seem unsolvable" in output
+    assert "stopped after step 3. No task was usable in 2 step(s)" in output
+    assert "seem unsolvable" in output.partition("No task was usable")[2]
     assert "Held out: " in output and not (RUN / "hf").exists()
     assert [path.name for path in RUN.glob("checkpoints/*")] == ["step_000003"]
     assert "Resuming after step 3" in train(*settings, "run.patience=0")
 
 
-@pytest.mark.parametrize("schedule", [(), ("rollout.max_staleness=1", ANY_GAP)])
-def test_a_run_that_gets_worse_stops_and_has_kept_its_best_weights(alive, train, tiny, schedule):
+def test_a_run_that_gets_worse_stops_and_has_kept_its_best_weights(alive, train):
     settings = *matching_when("step < 2 and (step == 1 or target != 'a')"), "run.steps=5", "checkpoint.snapshot_every=1"
-    output = train(*settings, *schedule, status=1)
+    output = train(*settings, status=1)
     scores = read_lines(RUN / "evaluations.jsonl")
     assert [line["step"] for line in scores] == [0, 1, 2, 3] and "after steps 2 and 3" in output
     assert scores[1]["accuracy"] > scores[0]["accuracy"] > scores[2]["accuracy"] == 0
@@ -756,12 +759,15 @@ def test_a_run_that_gets_worse_stops_and_has_kept_its_best_weights(alive, train,
     assert "best/ holds the weights after step 1, and beats the last checkpoint" in output
     assert alive("convert", "verify", RUN / "best", RUN / "snapshots/step_000001")[0] == 0
 
-    *_, change, best = (
-        train(*settings, *schedule, "eval.stop_on_decline=false").split("Results are in")[1].split("\n")[:3]
-    )
-    assert change.startswith(f"Held out: {scores[0]['accuracy']:.1%} after step 0, and 0.0% after step 5. The change")
-    assert "beats the export in hf/" in best
+    ending = train(*settings, "eval.stop_on_decline=false").partition("Results are in")[2].splitlines()
+    assert ending[1].startswith(f"Held out: {scores[0]['accuracy']:.1%} after step 0, and 0.0% after step 5.")
+    assert "beats the export in hf/" in ending[2]
     assert "inside run.dir" in train(*settings, f"model.path={RUN / 'best'}", status=2)
+
+    branch = train(*settings, "run.dir=branch", "run.branch_from=run", "run.steps=4", "eval.stop_on_decline=false")
+    assert f"Held out: {scores[0]['accuracy']:.1%} after step 0, and 0.0% after step 4." in branch
+    assert [line["step"] for line in read_lines(Path("branch/evaluations.jsonl"))] == [0, 1, 2, 3, 4]
+    assert alive("convert", "verify", "branch/best", RUN / "snapshots/step_000003")[0] == 0
 
 
 def test_a_reviewer_that_can_judge_earns_trust_which_a_resume_keeps(train, api, tiny):

@@ -10,7 +10,8 @@ failures = partial(module.failures, sizes=Sizes(tasks=8, solutions=16, solver_to
 HEALTHY = {
     "rate/duplicate": 0.2, "rate/invalid": 0.1, "rate/unsolved": 0.3, "review_margin": 0.5, "entropy": 1.0,
     "clipped": 0.2, "clipped/update_1": 0.0, "clipped/update_2": 0.4,
-    "rate/usable": 0.4, "rate/cut_off/solver": 0.1, "length/solver": 300, "rate/unreadable": 0.1, "tokens/generated": 100,
+    "rate/usable": 0.4, "rate/cut_off/solver": 0.1, "length/solver": 300, "rate/unreadable": 0.1,
+    "tokens/generated": 100,
     "rate/revealing": 0.1, "review_score/wrong": 0.2, "advantage/unsolved": 0.3, "trained/fcp": 9, "trained/solver": 9,
 }  # fmt: skip
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from megatron_alive import load_config
-from megatron_alive.driver.preflight import preflight
+from megatron_alive.driver.preflight import preflight, settled
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import as_it_began, find_changes, write_config
 from megatron_alive.rollout.client import Client
@@ -99,6 +99,19 @@ def test_it_holds_nothing_out_where_its_gpu_recipe_now_would():
     (RUN / "config.yaml").write_text(saved.replace("heldout_documents: 2", "heldout_documents: 0"))
     assert as_it_began(load_config("qwen3-8b"), RunFolder(RUN)).eval.heldout_documents == 0
     assert as_it_began(load_config("qwen3-8b"), RunFolder("new")).eval.heldout_documents == 256
+    assert as_it_began(load_config("recipe.yaml", "eval.every=50"), RunFolder(RUN)).eval.every == 50
+    assert not settled(load_config("qwen3-8b", "sft", "run.dir=run")).generates
+
+
+@pytest.mark.parametrize("fixture", ["format_1_last"], indirect=True)
+def test_a_sweep_does_not_put_new_runs_beside_it_unasked(alive):
+    Path("grid").mkdir()
+    RUN.rename("grid/a_seed-0")
+    sweep = {"dir": "grid", "steps": 4, "seeds": [0, 1], "inherits": "recipe.yaml", "backbones": {"a": {}}}
+    Path("sweep.yaml").write_text(json.dumps(sweep))
+    status, _, errors = alive("sweep", "sweep.yaml", "--dry-run")
+    assert status == 2 and "a_seed-0 began under an earlier release" in errors
+    assert alive("sweep", "sweep.yaml", "--dry-run", "run.accept_changes=true")[0] == 0
 
 
 @pytest.mark.parametrize("fixture", ["format_1"], indirect=True)

@@ -10,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from megatron_alive import UserError
+from megatron_alive.records.failures import Sizes, failures
 from megatron_alive.report import page as report_page
 from megatron_alive.report.charts import colour
 from tests.support.command import read_lines
@@ -258,9 +259,8 @@ def test_one_steps_page_filters_its_tasks_by_their_matches(tmp_path):
         {"document": "Two cats.", "tasks": [invalid, task_with(False, False, False)]},
     ]
     metrics = {"rate/invalid": 0.7, "review_score": None, f"reward/solver/{HOSTILE}": -0.25, "length/solver": 1200.4}
-    report_page.write_episodes_page(
-        tmp_path / "play.html", HOSTILE, episodes, metrics | {"tokens/prompt": 9}, [HOSTILE]
-    )
+    warnings = list(failures([metrics], Sizes(8, 16, 2048)).values())
+    report_page.write_episodes_page(tmp_path / "play.html", HOSTILE, episodes, metrics | {"tokens/prompt": 9}, warnings)
 
     with opened(tmp_path / "play.html") as page:
 

@@ -124,8 +124,10 @@ def test_scoring_a_runs_masks_keeps_each_template_with_its_own_examples(tmp_path
     def solver(*words):
         return load_config(*eval_settings(str(tmp_path / "hf"), ["heldout", *words], [], None, None)).prompts.solver
 
-    assert solver() == solver("qwen3-4b") == trained.prompts.solver
+    assert solver().reply_start and solver() == solver("qwen3-4b") == trained.prompts.solver
     assert not solver("prompts.solver.template={query} {lead_in}").examples
+    write_config(RunFolder(tmp_path), load_config("qwen3-4b", "sft", "data.path=builtin:sample"), {})
+    assert solver().examples and not solver().reply_start
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ def test_every_review_is_counted_in_the_generated_tokens(play):
     assert 4 * len("Checked.\n<score>1</score>") <= extra <= 4 * len("Checked.\n<score>0.1</score>")
 
 
+def test_the_solution_that_checks_the_reviewer_differs_only_in_its_answer(play):
+    played = play(spans=[LONG, "absent"], answers={LONG: ["a"] * 4})
+    prompts = [played.text(request.prompt_ids) for request in played.requests]
+    attempts = {found[1] for prompt in prompts if (found := re.search(r"<attempt>\n(.*)", prompt))}
+    assert attempts == {"<answer>a</answer>", f"<answer>{LONG}</answer>"}
+
+
 def test_solutions_of_one_text_share_a_review(play):
     played = play(spans=["four", "absent"], answers={"four": ["four", "six", "four", "six"]}, trust=1)
     assert ranked(played.tasks[0], "score") == [1, 1, 0, 0] and len(fcp(played)) == 4

@@ -3,7 +3,6 @@ import asyncio
 import pytest
 
 from megatron_alive import Document
-
 from megatron_alive.base.errors import UserError
 from megatron_alive.selfplay.matchers import load_matcher
 
@@ -31,6 +30,12 @@ def test_anything_else_is_refused(tmp_path, value):
         ("\\dfrac{1}{2}", "\\frac{1}{2}", True),
         ("0.5", "\\frac12", True),
         ("\\frac{1}{3}", "\\frac{1}{2}", False),
+        ("x = \\dfrac{3}{4}", "x = \\frac{3}{4}", True),
+        ("17*23", "391", False),
+        ("\\frac{6}{8}", "\\frac{3}{4}", False),  # The query shows it.
+        ("5 kg", "5 cm", False),
+        ("1 = 1", "3 + 4 = 7", False),
+        ("10", "x + y = 10", False),
         ("2 dog", "2 god", False),  # as products of letters they would be equal
     ],
 )
@@ -39,7 +44,9 @@ def test_only_documents_of_the_maths_presets_match_by_value(scripted, answer, ta
         return f"<answer>{answer}</answer>" if "<passage>" in prompt else f"<span>{target}</span>"
 
     def matches(*settings, is_maths):
-        document = Document(f"After a long derivation we find {target} as the result.", is_maths=is_maths)
+        document = Document(
+            f"From \\frac{{6}}{{8}} and a long derivation we find {target} as the result.", is_maths=is_maths
+        )
         sizes = "no-reviewer", "paper", "selfplay.tasks_per_document=2", "selfplay.solutions_per_task=2"
         return scripted(script, *sizes, *settings, documents=[document]).metrics["accuracy"] == 1
 

@@ -107,7 +107,6 @@ def save_model(folder, family, dtype=torch.float32, seed=0, babbles=False, for_c
             model.model.embed_tokens.weight[:, 0] = 8
             model.lm_head.weight[:, 0] = 0
             model.lm_head.weight[[ord(character) - ord("!") for character in "abcd01"], 0] = 0.3
-            model.lm_head.weight[258, 0] = 0.1  # FCP takes only solutions that end.
     model.to(dtype).save_pretrained(folder)
     return save_tokenizer(folder, for_chat=for_chat)
 
