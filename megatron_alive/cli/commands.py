@@ -58,15 +58,16 @@ def _is_empty_or_episodes(file: Path) -> bool:
 
 
 def plan(arguments: Namespace) -> None:
-    from megatron_alive.driver.preflight import settled
     from megatron_alive.plan.estimate import make_plan
     from megatron_alive.plan.search import search_layouts
     from megatron_alive.plan.text import describe, describe_search
+    from megatron_alive.records.folder import RunFolder
+    from megatron_alive.records.saved_config import as_it_began
 
     flags = {"gpu": arguments.gpu, "gpus_per_node": arguments.gpus_per_node, "host_memory_gb": arguments.host_memory}
     hardware = [f"plan.{key}={json.dumps(value)}" for key, value in flags.items() if value]
     config, problems = read_config(arguments.settings + hardware)
-    config = settled(config)
+    config = as_it_began(config, RunFolder(config.run.dir))
     if arguments.gpus is None:
         result = make_plan(config, problems, arguments.trace)
         say(json.dumps(asdict(result), indent=2) if arguments.json else describe(config, result))

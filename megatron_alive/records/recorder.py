@@ -104,7 +104,7 @@ class Recorder:
         patience = self._settings.patience
         if not 0 < patience <= steps_without_usable_task(self._history):
             return None
-        found = failures(self._history, self._sizes)
+        found = failures(self._history[-patience:], self._sizes)
         causes = [found[name] for name in found if name.startswith(("invalid", "unsolvable", "cut_off", "trivial"))]
         summary = f"No task was usable in {patience} step(s) in a row (run.patience), so it has nothing to learn from."
         return " ".join([summary, *causes, "`alive play` shows what the roles write."])

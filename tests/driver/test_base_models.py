@@ -5,7 +5,7 @@ import json
 import pytest
 
 from megatron_alive import load_config
-from megatron_alive.driver.preflight import quick_checks
+from megatron_alive.driver.preflight import quick_checks, settled
 from megatron_alive.driver.standalone_eval import open_inputs
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import as_it_began, find_changes, write_config
@@ -46,12 +46,9 @@ def test_a_command_that_never_opens_the_model_finds_those_prompts_in_the_run(ope
     assert not find_changes(folder, as_it_began(given, folder), {})
 
 
-def test_a_plan_counts_those_prompts(alive, tiny):
-    def longest(for_chat):
-        model = tiny("qwen3", for_chat=for_chat, max_position_embeddings=32768)
-        return json.loads(alive("plan", f"model.path={model}", "--json")[1])["longest_sequence"]
-
-    assert longest(for_chat=False) > longest(for_chat=True) + 300
+def test_a_job_is_sized_with_those_prompts(opened):
+    given, _ = opened()
+    assert settled(given).prompts == BASE
 
 
 def test_it_is_asked_a_benchmark_without_its_chat_template(tiny, tmp_path):

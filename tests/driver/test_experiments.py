@@ -736,7 +736,13 @@ def matching_when(condition):
         f"    return {condition}\n"
     )
     roles = "selfplay.constructor=random", "selfplay.random_words=1", "prompts.solver.pattern=(?s)(.+)"
-    return *roles, "selfplay.matcher=staged.py:matches", "eval.heldout_documents=5", "eval.every=1"
+    return (
+        *roles,
+        f"selfplay.matcher={Path.cwd()}/staged.py:matches",
+        "eval.heldout_documents=5",
+        "eval.every=1",
+        "optimizer.lr=1e-5",
+    )
 
 
 def test_a_run_without_a_usable_task_saves_and_stops_and_says_why(train):

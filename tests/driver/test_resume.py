@@ -222,7 +222,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(replay, damage):
 def test_a_later_format_is_refused_and_left_alone(replay):
     replay("run.steps=2")
     config = yaml.safe_load((RUN / "config.yaml").read_text())
-    assert config["format_version"] == 1
+    assert config["format_version"] == 2
     assert config["written_by"]["packages"]["megatron-core"] == "0.21.0"
     manifest = RUN / "checkpoints/step_000002/alive.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))

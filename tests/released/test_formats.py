@@ -142,9 +142,10 @@ def test_it_reports(alive):
 def test_the_teachers_replies_are_found_by_their_requests(following):
     replies, teacher = Replies(RUN / "replies/teacher.jsonl"), load_config("recipe.yaml").teacher
     messages = [request["messages"][0]["content"] for request in following["teacher_requests"]]
+    messages = [message for message in messages if message.endswith("?")]  # A run first tries its teacher.
     found = [replies.get(reply_key(request_for(teacher, message), "")).text for message in messages]
     assert found == [f"The second step is wrong.\n{len(message) % 2}" for message in messages]
-    assert len(found) == len(read_lines(RUN / "replies/teacher.jsonl")) > 0
+    assert len(set(messages)) == len(read_lines(RUN / "replies/teacher.jsonl")) > 0
 
 
 def test_the_evaluation_is_taken_as_finished(alive, fixture):

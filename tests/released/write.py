@@ -34,6 +34,7 @@ RECIPE = BABBLE | {
     "run": {"dir": "run", "steps": 4, "record_samples": True},
 }
 RECIPE["eval"]["max_tokens"] = 8
+del RECIPE["selfplay"]["reviews"]  # for the default
 
 
 def write(folder):
