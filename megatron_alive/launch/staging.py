@@ -12,6 +12,7 @@ import megatron_alive
 from megatron_alive.base.exit_status import exit_status
 from megatron_alive.base.plugins import staged_copy
 from megatron_alive.base.version import source_commit
+from megatron_alive.config.recipes import conf_folder
 from megatron_alive.config.schema import Config
 from megatron_alive.evaluation.folder import BASE, MODEL
 from megatron_alive.launch import apptainer
@@ -172,6 +173,7 @@ def _copy_code(folder: Path) -> None:
     """Copies the package with its metadata, through which vLLM finds our plugin and the run records its commit."""
     package = Path(megatron_alive.__file__).parent
     shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(conf_folder(), folder / package.name / "conf", dirs_exist_ok=True)  # A run reads `base-prompts`.
     info = folder / f"megatron_alive-{megatron_alive.__version__}.dist-info"
     info.mkdir()
     (info / "METADATA").write_text(

@@ -72,7 +72,10 @@ def train_and_resume(alive, folder, recipe, *settings):
     """Two steps, with a benchmark before and after. Returns the run's folder and its metrics."""
     config = load_config(recipe)
     family = MODELS[config.model.path][0]["model_type"]
-    model = save_player(folder / "model", family, ends_turns=config.prompts.style != "plain")
+    # Any other token is a byte, which would make the examples four times as long as they are for a real model.
+    roles = config.prompts.constructor, config.prompts.solver, config.prompts.reviewer
+    examples = [example.reply for role in roles for example in role.examples]
+    model = save_player(folder / "model", family, config.prompts.style != "plain", long_tokens=examples)
     sums = write_rows(folder / "sums.jsonl", [{"question": f"{n} - {n - 1}?", "answer": "1"} for n in range(16)])
     command = ["train", recipe, "model.path=model", "actor.kernels=auto", "rollout.cpu_cache_gb=1", *SMALLER[recipe]]
     command += ["eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {sums}}}", "eval.max_tokens=32", *settings]

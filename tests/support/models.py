@@ -111,17 +111,19 @@ def save_model(folder, family, dtype=torch.float32, seed=0, babbles=False, for_c
     return save_tokenizer(folder, for_chat=for_chat)
 
 
-def save_player(folder, family, ends_turns, **overrides):
-    """A model in bfloat16 that mostly says PHRASES, whatever it is asked."""
-    model = load_model(save_model(folder, family, babbles=True, max_position_embeddings=32768, **overrides))
-    tokenizer = Tokenizer.from_file(str(save_tokenizer(folder, phrases=PHRASES) / "tokenizer.json"))
+def save_player(folder, family, ends_turns, long_tokens=(), **overrides):
+    """A model in bfloat16 that mostly says PHRASES, whatever it is asked. It never says the `long_tokens`."""
+    sizes = {"max_position_embeddings": 32768, "vocab_size": VOCABULARY + len(long_tokens)}
+    model = load_model(save_model(folder, family, babbles=True, **sizes, **overrides))
+    phrases = [*PHRASES, *long_tokens]
+    tokenizer = Tokenizer.from_file(str(save_tokenizer(folder, phrases=phrases) / "tokenizer.json"))
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 16
         model.lm_head.weight[[tokenizer.token_to_id(phrase) for phrase in PHRASES], 0] = 1.2
-        model.lm_head.weight[tokenizer.token_to_id("<|endoftext|>"), 0] = -2
+        model.lm_head.weight[[tokenizer.token_to_id(text) for text in ("<|endoftext|>", *long_tokens)], 0] = -2
         model.lm_head.weight[tokenizer.token_to_id("<|im_end|>"), 0] = 1.2 if ends_turns else -2
     model.to(torch.bfloat16).save_pretrained(folder)
-    return save_tokenizer(folder, phrases=PHRASES, for_chat=ends_turns)
+    return save_tokenizer(folder, phrases=phrases, for_chat=ends_turns)
 
 
 def load_model(folder, dtype=torch.float32):
