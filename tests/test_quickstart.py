@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_the_quickstart_from_a_wheel_trains_all_three_terms(tmp_path):
+def test_the_recipe_of_make_quickstart_from_a_wheel_plays_three_roles_and_measures_itself(tmp_path):
     """The wheel goes into an environment of its own, which borrows only the dependencies from this one."""
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     uv, source, home = Path(sys.executable).with_name("uv"), tmp_path / "source", tmp_path / "environment"
@@ -32,8 +32,19 @@ def test_the_quickstart_from_a_wheel_trains_all_three_terms(tmp_path):
     subprocess.run([uv, "pip", "install", "-q", "--python", home, "--no-deps", *tmp_path.glob("*.whl")], check=True)
     (next(home.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
-    settings = "quickstart", "paper", "run.steps=1", "run.record_samples=true", "checkpoint.every=0"
+    assert "alive train equations\n" in (ROOT / "Makefile").read_text()
+    settings = "equations", "run.steps=1", "eval.heldout_documents=8"
     output = run_command(tmp_path, "train", *settings, program=home / "bin" / "alive")
+    assert all(word in output for word in ("Task:", "Solution:", "Critique:", "its paired 95% interval"))
+    (step,) = assert_healthy(tmp_path / "runs/equations", 1)
+    assert step["trained/constructor"] and step["trained/solver"] and step["reviewer/checked"]
+    assert load_model(tmp_path / "runs/equations/best").num_parameters() == 134_515_008
+
+
+@pytest.mark.extended
+def test_the_recipe_for_any_text_trains_all_three_terms(tmp_path):
+    settings = "quickstart", "paper", "run.steps=1", "run.record_samples=true", "checkpoint.every=0"
+    output = run_command(tmp_path, "train", *settings)
     run = tmp_path / "runs" / "quickstart"
     assert all(word in output for word in ("Task:", "Solution:", "Critique:", str(run)))
     assert_healthy(run, 1)
@@ -43,15 +54,6 @@ def test_the_quickstart_from_a_wheel_trains_all_three_terms(tmp_path):
         for term in ("constructor", "solver", "fcp"):
             few = [sample for sample in samples if sample.term == term and sample.advantage != 0][:2]
             assert actor.train(few, 1)["grad_norm"] > 0
-
-
-def test_the_recipe_of_make_quickstart_plays_three_roles_and_measures_itself(tmp_path):
-    assert "alive train equations\n" in (ROOT / "Makefile").read_text()
-    output = run_command(tmp_path, "train", "equations", "run.steps=1", "eval.heldout_documents=8")
-    assert all(word in output for word in ("Task:", "Solution:", "Critique:", "its paired 95% interval"))
-    (step,) = RunFolder(tmp_path / "runs/equations").read_metrics()
-    assert step["trained/constructor"] and step["trained/solver"] and step["reviewer/checked"]
-    assert load_model(tmp_path / "runs/equations/best").num_parameters() == 134_515_008
 
 
 @pytest.mark.extended

@@ -148,7 +148,8 @@ def test_accepting_changes_holds_for_one_command_and_keeps_the_earlier_settings(
     assert [path.read_text() for path in RUN.glob("config-until-step_000002*")] == [first]
     saved = (RUN / "config.yaml").read_text()
     assert "accept_changes: false" in saved
-    for config in (saved, saved.replace("accept_changes: false", "accept_changes: true")):  # as format 1 may hold it
+    format_1 = saved.replace("format_version: 2", "format_version: 1")
+    for config in (saved, format_1.replace("accept_changes: false", "accept_changes: true")):
         (RUN / "config.yaml").write_text(config)
         status, _, errors = alive("train", RUN / "config.yaml", "run.steps=6", "optimizer.lr=1e-4")
         assert status == 2 and "optimizer.lr was 0.0005" in errors

@@ -36,6 +36,7 @@ def following():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fixture", [*FORMAT_1, pytest.param("format_2", marks=pytest.mark.extended)], indirect=True)
 def test_it_resumes_on_the_same_documents_and_seeds_with_its_optimizer(alive, monkeypatch, following):
     generate, asked = Client.generate, []
 
