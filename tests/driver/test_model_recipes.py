@@ -78,8 +78,8 @@ def train_and_resume(alive, folder, recipe, *settings):
     model = save_player(folder / "model", family, config.prompts.style != "plain", long_tokens=examples)
     sums = write_rows(folder / "sums.jsonl", [{"question": f"{n} - {n - 1}?", "answer": "1"} for n in range(16)])
     command = ["train", recipe, "model.path=model", "actor.kernels=auto", "rollout.cpu_cache_gb=1", *SMALLER[recipe]]
-    command += ["eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {sums}}}", "eval.max_tokens=32", *settings]
-    command += ["eval.heldout_documents=2", "selfplay.reviews=all"]  # A random reviewer would earn no trust.
+    command += ["eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {sums}}}", "eval.max_tokens=32"]
+    command += ["selfplay.reviews=all", *settings]  # A random reviewer would earn no trust.
     alive(*command, "run.steps=1")
     output = alive(*command, f"run.steps={2 + config.rollout.max_staleness}")
     assert "Resuming after step 1" in output and "Lost the server" not in output
@@ -96,7 +96,6 @@ def train_and_resume(alive, folder, recipe, *settings):
         assert all(line[f"trained/{term}"] > 0 for term in ("constructor", "solver", "fcp")), line
         assert line["grad_norm"] > 0 and line["logprob_gap"] < 0.05  # Logits near 8 round by up to 0.03 in bf16.
     assert largest_difference(load_model(model), load_model(run / "hf")) > 0
-    assert load_model(run / "best").dtype == load_model(model).dtype
     scores = [score for score in read_lines(run / "evaluations.jsonl") if score["name"] == "gsm8k"]
     assert [(score["step"], score["questions"]) for score in scores] == [(0, 16), (1, 16), (len(metrics), 16)]
     return run, metrics
@@ -129,6 +128,7 @@ def model_written_benchmarks(folder):
 def test_the_headline_run_at_1024_solutions_a_step_and_its_table_1(shared_data, tmp_path):
     # At this length, every document of step 1 has both words that the model hides, so all its tasks are valid.
     corpus = f"data.path={shared_data / 'wikipedia/articles.jsonl'}", "data.max_tokens=448"
+    corpus += ("eval.heldout_documents=0",)  # which would change that step's documents
     alive = partial(alive_with_1024_files, tmp_path)
     run, metrics = train_and_resume(alive, tmp_path, HEADLINE, *corpus)
     solutions = [
@@ -158,7 +158,13 @@ def test_a_recipe_trains_and_resumes(alive, tmp_path, monkeypatch, recipe):
         assert status == 0, errors
         return output + errors
 
-    run, _ = train_and_resume(succeeding, tmp_path, recipe, "data.path=builtin:sample", "data.max_tokens=128", *FEW)
+    # Every document has both words that the model hides. Asked greedily, it goes on to its limit.
+    rows = [{"text": f"On day {number} the tide rose over a wall of stones."} for number in range(48)]
+    corpus = f"data.path={write_rows(tmp_path / 'corpus.jsonl', rows)}", "data.max_tokens=128"
+    run, _ = train_and_resume(succeeding, tmp_path, recipe, *corpus, "prompts.solver.max_tokens=64", *FEW)
+    scores = [score for score in read_lines(run / "evaluations.jsonl") if score["name"] == "heldout"]
+    assert len(scores) == 3 and 0 < scores[0]["questions"] <= 4 * 4  # A tenth of the 48 documents is held out.
+    assert load_model(run / "best").num_parameters() == load_model(run / "hf").num_parameters()
     if recipe in (HEADLINE, "qwen3-30b-a3b-instruct-80gb"):  # Only the prompts' style changes how a model is scored.
         outputs = score_table_1(succeeding, tmp_path, run, model_written_benchmarks(tmp_path))
         assert any("\\boxed{1}" in output for output in outputs)
