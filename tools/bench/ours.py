@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 
 
 def configured(*settings: str) -> Config:
-    return load_config(*settings, f"model.dtype={PRECISION}", "checkpoint.every=0")
+    # The workloads review every solution, as the paper does, and our peers average each sequence.
+    method = "paper", "objective.averaging=sequence"
+    return load_config(*settings, *method, f"model.dtype={PRECISION}", "checkpoint.every=0")
 
 
 def trainer_config(model: Path, *settings: str) -> Config:
