@@ -27,8 +27,6 @@ FORMAT_ALONE = [
     f"selfplay.solver_reward={HERE / 'equations.py'}:has_an_answer",
     f"selfplay.constructor_reward={HERE / 'equations.py'}:is_valid",
 ]
-# Two steps of training at the facts' rate move the log-probabilities far more than rounding does.
-LAGGING = ["rollout.max_staleness=2", "rollout.max_logprob_gap=1"]
 METHODS = {
     "equations": {
         "default": [],
@@ -38,12 +36,11 @@ METHODS = {
         "random-masking": ["random-masking"],
         "paper": ["paper"],
     },
-    "facts": {"default": [], "no-reviewer": ["no-reviewer"], "paper": ["paper"], "lagging": LAGGING},
+    "facts": {"default": [], "no-reviewer": ["no-reviewer"], "paper": ["paper"]},
     "sorting": {
         "default": [],
         "no-reviewer": ["no-reviewer"],
         "paper": ["paper", "optimizer.lr=5e-4"],  # its best rate
-        "paper-no-reviewer": ["paper", "no-reviewer"],
     },
 }
 EQUATIONS_BUDGET = ["run.steps=100", "run.tokens=18000", "run.tensorboard=false"]

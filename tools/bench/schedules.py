@@ -120,7 +120,7 @@ def _write_corpus(scratch: Path) -> None:
 
 def _run(scratch: Path, recipe: str, *settings: str, speed_up: float = SPEED_UP) -> Measured:
     """Runs the real loop. Only the tokenizer, the documents and the outputs are smaller than the recipe's."""
-    real = load_config(recipe, *settings)
+    real = load_config(recipe, "paper", "eval.heldout_documents=0", "run.patience=0", *settings)
     architecture = SHIPPED_MODELS[real.model.path]
     batches = range(1, real.rollout.max_requests + 1)
     step_seconds = [decoding_seconds(real, architecture, H100, batch, CONTEXT) / speed_up for batch in batches]
