@@ -13,6 +13,8 @@ selfplay:
   mask: x
 optimizer:
   lr: 1.0e-5
+actor:
+  row_tokens: 320    # keeps the run within 10 GB
 rollout:
   cpu_cache_gb: 1
 eval:
@@ -22,7 +24,7 @@ checkpoint:
   every: 0
 run:
   dir: runs/equations
-  steps: 20
+  steps: 16
 prompts:
   style: plain
   plain_format: "{prompt}"
