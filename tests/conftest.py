@@ -52,9 +52,12 @@ def simulated_gpu(request):
 
 
 @pytest.fixture
-def alive(capsys):
-    """Runs the command in this process, and gives its status, output and errors."""
+def alive(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, and gives its status, output and errors. It never writes into the checkout."""
     from megatron_alive.cli import main
+
+    if Path.cwd() == Path(__file__).parents[1]:
+        monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         capsys.readouterr()
