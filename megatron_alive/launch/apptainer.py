@@ -78,6 +78,9 @@ def node_lines(cluster: Cluster) -> list[str]:
     """Returns shell for the node's script, to follow the exports of `environment`."""
     # Apptainer mounts the home folder, where `pip install --user` leaves packages that would hide the image's.
     lines = ['export PYTHONNOUSERSITE="${PYTHONNOUSERSITE-1}"']
+    if cluster.gpus_per_node:
+        # Triton believes the image's cache of libraries, which lists a libcuda that only Docker would put there.
+        lines.append(f'export TRITON_LIBCUDA_PATH="${{TRITON_LIBCUDA_PATH:-{DRIVER_LIBRARIES}}}"')
     if cluster.gpus_per_node and "LD_LIBRARY_PATH" in cluster.environment:
         lines.append(f'export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}{DRIVER_LIBRARIES}"')
     return lines

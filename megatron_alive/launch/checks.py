@@ -29,8 +29,8 @@ from megatron_alive.launch.paths import (
     writable,
 )
 from megatron_alive.launch.submission import Submission
-from megatron_alive.models.locate import locate_model
 from megatron_alive.plan.estimate import make_plan
+from megatron_alive.plan.shipped_models import planned_architecture
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.records.folder import CORPUS_CACHE, RunFolder
 from megatron_alive.rollout import cpu_kernels
@@ -53,6 +53,8 @@ def checked_config(settings: Sequence[str], cluster: Cluster, dry_run: bool, eva
         problems += relative_paths(config)
     else:
         config = with_absolute_paths(config)
+        if cluster.executor == "slurm":
+            problems += _missing_image(cluster)
 
     is_in_reach = not (cluster.ssh.host or dry_run)
     if not is_in_reach:
@@ -70,6 +72,22 @@ def checked_config(settings: Sequence[str], cluster: Cluster, dry_run: bool, eva
     if cluster.container_image:
         config = _prepared_for_container(config, cluster, dry_run, evaluates)
     return config
+
+
+def _missing_image(cluster: Cluster) -> list[str]:
+    """An image on a file system that this machine lacks altogether may be on the nodes, and gets only a warning."""
+    image = cluster.container_image
+    is_file = image.startswith(("/", "./", "../", "~")) or image.endswith((".sqsh", ".squashfs", ".sif"))
+    if not image or "://" in image or not (is_file or cluster.uses_apptainer):
+        return []
+    path = Path(image).expanduser().absolute()
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises where a folder may not be read)
+        return []
+    problem = f"container_image is {image!r}, which does not exist here. docs/slurm.md says how to build it."
+    if Path(*path.parts[:2]).exists():
+        return [problem]
+    warn(problem)
+    return []
 
 
 def _prepared_for_container(config: Config, cluster: Cluster, dry_run: bool, evaluates: bool) -> Config:
@@ -114,7 +132,7 @@ def _check_settings(config: Config, cluster: Cluster, problems: list[str]) -> No
     """Checks what it can without the weights or the corpus."""
     problems = [*problems, *choose_mode(config).endpoint_problems()]
     try:
-        locate_model(config.model.path, ["config.json"])
+        planned_architecture(config.model.path)
     except UserError:
         if problems:
             raise UserError(*problems) from None

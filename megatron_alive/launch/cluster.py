@@ -123,7 +123,8 @@ class Cluster(Section):
     to be unpacked. It is mounted in the container automatically."""
     sbatch: dict[str, Line | bool] = Field(default={})
     """Further options for `sbatch`, named without their leading dashes, such as `{qos: high, exclusive: true}`. One
-    that the launch sets too, such as `job-name`, replaces it, and a GPU in `gres` replaces `--gpus-per-node`."""
+    that the launch sets too, such as `job-name` or `mem`, replaces it, and `false` leaves `mem` or `cpus-per-task` out.
+    A GPU in `gres` replaces `--gpus-per-node`."""
     srun: Annotated[dict[str, Line | bool], BeforeValidator(_flags_as_options)] = Field(default={})
     """Further options for the `srun` that starts one task on each node, such as `{cpu-bind: none, label: true}` or
     `[--cpu-bind=none, --label]`. Values are text. Options that would change the job's nodes, tasks, log, variables or
@@ -321,9 +322,14 @@ def _place_model(model: RunModel, cluster: Cluster, sharing: Sharing) -> list[No
     return nodes
 
 
+def sbatch_options(cluster: Cluster) -> dict[str, str | bool]:
+    """Returns the cluster file's own options by the names that sbatch knows. Those that are false are among them."""
+    return {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
+
+
 def asks_for_gpus_itself(cluster: Cluster) -> bool:
     """Whether the cluster file has an sbatch option that would clash with --gpus-per-node."""
-    options = {name.replace("_", "-"): str(value) for name, value in cluster.sbatch.items() if value is not False}
+    options = {name: str(value) for name, value in sbatch_options(cluster).items() if value is not False}
     return "gpu" in options.get("gres", "") or any(name in options for name in ("gpus", "gpus-per-task"))
 
 

@@ -3,14 +3,16 @@
 Only the driver decides when the job ends: the other nodes ignore signals, and leave when it has written its status.
 """
 
+import json
 import os
 import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -18,22 +20,25 @@ from pathlib import Path
 import psutil
 
 from megatron_alive.base.atomic import write_atomically
-from megatron_alive.base.errors import GaveUp
+from megatron_alive.base.errors import GaveUp, UserError
 from megatron_alive.base.exit_status import exit_status
 from megatron_alive.base.key import KEY_VARIABLE, run_key
+from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import Config
 from megatron_alive.driver.standalone_eval import evaluate
 from megatron_alive.driver.train import train_at
-from megatron_alive.launch import smoke
-from megatron_alive.launch.cluster import job_sharing, place
+from megatron_alive.launch.cluster import gpus_to_request, job_sharing, place
 from megatron_alive.launch.node import compile_caches, is_set_by_user, network, network_environment, programs
+from megatron_alive.launch.resources import REMEDY, Resources, measured_resources, needs_of_each_node, shortfall
+from megatron_alive.launch.smoke.run import COLLECTIVE, STAGES, Site, smoke_test
 from megatron_alive.launch.submission import Submission
 from megatron_alive.process.agent import local_agent
-from megatron_alive.process.machine import visible_gpus
-from megatron_alive.process.placement import job_placement
+from megatron_alive.process.machine import process_environment, visible_gpus
+from megatron_alive.process.placement import Placement, job_placement, local_placement
 from megatron_alive.records.folder import RunFolder
 
 POLL_SECONDS = 0.5
+TRAINING = "training"  # the one stage of a job that is no smoke test
 
 
 def main() -> int:
@@ -45,15 +50,21 @@ def main() -> int:
     key_file = Path(f".key-{_restart_count()}")
     if not is_set_by_user("HF_HUB_OFFLINE", submission.cluster):
         os.environ["HF_HUB_OFFLINE"] = "1"
+    write_atomically(
+        _resources_file(int(os.environ["SLURM_PROCID"])), json.dumps(asdict(measured_resources())).encode()
+    )
     if submission.evaluates:
-        return _lead(exit_file, partial(_evaluate, submission))
+        return _lead(exit_file, partial(_in_enough_room, submission, _evaluate))
     if os.environ["SLURM_PROCID"] == "0":
         if not (submission.config.rollout.urls or submission.config.constructor.urls):
             # Slurm keeps the submitting shell's variables on its disk, so the job makes a key of its own.
             os.environ.pop(KEY_VARIABLE, None)
         _share_key(key_file)
         try:
-            return _lead(exit_file, partial(_drive, submission))
+            return _lead(
+                exit_file,
+                partial(_smoke, submission) if submission.smoke else partial(_in_enough_room, submission, _drive),
+            )
         finally:
             key_file.unlink()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -84,6 +95,28 @@ def _share_key(path: Path) -> None:
     Path(private).replace(path)
 
 
+def _resources_file(node: int) -> Path:
+    return Path(f"resources-{_restart_count()}-{node}.json")
+
+
+def _resources_of_each_node(submission: Submission) -> list[Resources]:
+    """Waits until every node has said what it got. Slurm ends the job if one of them fails before that."""
+    files = [_resources_file(node) for node in range(len(submission.machines()))]
+    while not all(map(_has_appeared, files)):
+        time.sleep(POLL_SECONDS)
+    return [Resources(**json.loads(file.read_bytes())) for file in files]
+
+
+def _in_enough_room(submission: Submission, work: Callable[[Submission], None]) -> None:
+    """Does the work, unless the nodes got so few cores or so little memory that their GPUs would be wasted."""
+    got, needs = _resources_of_each_node(submission), needs_of_each_node(submission)
+    if submission.cluster.gpus_per_node and (problem := shortfall(got, [own.least for own in needs])):
+        raise UserError(f"{problem} {REMEDY}")
+    if problem := shortfall(got, [own.wanted for own in needs]):
+        warn(f"{problem} {REMEDY}")
+    work(submission)
+
+
 def _evaluate(submission: Submission) -> None:
     os.environ.update(compile_caches(submission.cluster))  # The servers inherit them.
     evaluate(submission.config)
@@ -91,21 +124,28 @@ def _evaluate(submission: Submission) -> None:
 
 def _drive(submission: Submission) -> None:
     """Runs the driver on the first node, beside that node's own agents."""
+    with _agents(submission):
+        try:
+            train_at(_placement(submission, TRAINING), submission.config)
+        except GaveUp:
+            Path("given-up").write_text("The run gave up, so its job is not requeued.\n")  # The batch script looks.
+            raise
+
+
+def _smoke(submission: Submission) -> None:
+    gpus = gpus_to_request(submission.nodes()) if submission.cluster.gpus_per_node else 0
+    resources, needs = _resources_of_each_node(submission), needs_of_each_node(submission)
+    with _agents(submission):
+        smoke_test(submission.config, Site(partial(_placement, submission), resources, needs, gpus, {}))
+
+
+def _placement(submission: Submission, stage: str) -> Placement:
     config, cluster = submission.config, submission.cluster
     nodes = place(config, cluster)
     _, host = network(cluster, len(submission.machines()))
     job_end = os.environ.get("ALIVE_JOB_END", "")
     ends_at = float(job_end) if job_end.isdigit() and not submission.smoke else None
-
-    with _agents(submission):
-        for job, phase in _phases(submission).items():
-            try:
-                train_at(job_placement(nodes, job_sharing(config, cluster), host, job, ends_at), phase)
-            except GaveUp:
-                Path("given-up").write_text("The run gave up, so its job is not requeued.\n")  # The batch script looks.
-                raise
-    if submission.smoke:
-        smoke.conclude(config)
+    return job_placement(nodes, job_sharing(config, cluster), host, _job_name(stage), ends_at)
 
 
 def _follow(submission: Submission, key_file: Path, exit_file: Path) -> None:
@@ -126,11 +166,9 @@ def _has_appeared(path: Path) -> bool:
     return path in Path().iterdir()
 
 
-def _phases(submission: Submission) -> dict[str, Config]:
-    """Returns the runs that the job makes in turn, each under a name of its own. Only a smoke test has two."""
-    configs = smoke.phases(submission.config) if submission.smoke else [submission.config]
-    job = f"{os.environ.get('SLURM_JOB_ID')}-{_restart_count()}"
-    return {f"{job}-{index}": config for index, config in enumerate(configs)}
+def _job_name(stage: str) -> str:
+    """Names one stage of this attempt of the job. Each has agents of its own."""
+    return f"{os.environ.get('SLURM_JOB_ID')}-{_restart_count()}-{stage}"
 
 
 @contextmanager
@@ -143,8 +181,13 @@ def _agents(submission: Submission) -> Iterator[None]:
     # A run on one node still needs the network if it publishes to servers that are elsewhere.
     if len(machines) > 1 or cluster.interface or not submission.config.rollout.urls:
         shared |= network_environment(cluster, cluster.interface or interface)
+    number = int(os.environ["SLURM_PROCID"])
+    stages = [stage for stage in STAGES if stage != COLLECTIVE] if submission.smoke else [TRAINING]
     with ExitStack() as stack:
-        for node, job in product(machines[int(os.environ["SLURM_PROCID"])], _phases(submission)):
+        if submission.smoke:
+            meeting = RunFolder(submission.config.run.dir).meeting(_job_name(COLLECTIVE))
+            stack.enter_context(local_agent(meeting / f"{COLLECTIVE}-{number}", host, shared))
+        for node, job in product(machines[number], map(_job_name, stages)):
             folder = RunFolder(submission.config.run.dir).of_model(node.model)
             for name, environment in programs(node, cluster, visible_gpus()).items():
                 stack.enter_context(local_agent(folder.meeting(job) / name, host, shared | environment))
@@ -163,13 +206,20 @@ def _run_locally(submission: Submission, parent: int) -> None:
 
     write_atomically(Path("pid"), str(os.getpid()).encode())
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    for phase in _phases(submission).values():
-        if submission.evaluates:
-            evaluate(phase)
-        else:
-            train_at(None, phase)
-    if submission.smoke:
-        smoke.conclude(submission.config)
+    if submission.evaluates:
+        evaluate(submission.config)
+    elif submission.smoke:
+        smoke_test(submission.config, _this_machine(submission.config))
+    else:
+        train_at(None, submission.config)
+
+
+def _this_machine(config: Config) -> Site:
+    placement = local_placement(config, visible_gpus())
+    environments = [own for model in placement.models.values() for own in model.trainers + model.servers]
+    gpus = sorted({gpu for own in environments for gpu in own.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu})
+    environment = process_environment(gpus, 1) | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return Site(lambda _stage: placement, [measured_resources()], [], len(gpus), environment)
 
 
 if __name__ == "__main__":

@@ -144,25 +144,21 @@ class Job:
         return int(text) if text.strip() else None
 
     def _shell(self, script: str, check: bool = False) -> str:
-        """Runs a script on the machine that has the job's files, and returns its output."""
-        command = ["sh", "-c", script]
-        ssh = self.ssh
-        if ssh["host"]:
-            identity = ["-i", str(Path(ssh["identity"]).expanduser())] if ssh["identity"] else []
-            command = ["ssh", "-p", str(ssh["port"]), *identity, f"{ssh['user']}@{ssh['host']}", shlex.join(command)]
-        try:
-            result = subprocess.run(
-                command,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                stdin=subprocess.DEVNULL,
-                timeout=SHELL_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise RunError(
-                f"The cluster gave no answer about job {self.id} in {SHELL_SECONDS} s. Try again later."
-            ) from None
-        if (check and result.returncode) or (ssh["host"] and result.returncode == SSH_FAILED):
-            raise RunError(result.stderr.strip())
-        return result.stdout
+        return run_on_cluster(script, self.ssh, SHELL_SECONDS, check)
+
+
+def run_on_cluster(script: str, ssh: dict[str, Any], seconds: float, check: bool = False) -> str:
+    """Runs a script on the machine from which jobs are submitted, and returns its output."""
+    command = ["sh", "-c", script]
+    if ssh["host"]:
+        identity = ["-i", str(Path(ssh["identity"]).expanduser())] if ssh["identity"] else []
+        command = ["ssh", "-p", str(ssh["port"]), *identity, f"{ssh['user']}@{ssh['host']}", shlex.join(command)]
+    try:
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        raise RunError(f"The cluster gave no answer in {seconds} s. Try again later.") from None
+    if (check and result.returncode) or (ssh["host"] and result.returncode == SSH_FAILED):
+        raise RunError(result.stderr.strip())
+    return result.stdout

@@ -14,12 +14,15 @@ from typing import Any
 import nemo_run as run
 
 NAME = "alive"
+# Where an executor sets one of these, the run does not ask for cores or memory itself.
+RESOURCE_OPTIONS = ("exclusive", "cpus_per_task", "cpus_per_gpu", "mem", "mem_per_cpu", "mem_per_gpu")
 
 
 def add_training(experiment: run.Experiment, executor: run.SlurmExecutor | run.LocalExecutor, *settings: str) -> str:
     """Adds a run to an experiment, and returns its task's name. `settings` are those of `alive train`.
 
-    The run is checked first. A Slurm executor's nodes, tasks, packager and retries are set here, from the recipe.
+    The run is checked first. A Slurm executor's nodes, tasks, packager and retries are set here, from the recipe,
+    and so are its cores and memory unless it has its own.
     """
     cluster = _cluster_settings(executor)
     folder = tempfile.mkdtemp()
@@ -41,6 +44,14 @@ def _cluster_settings(executor: run.SlurmExecutor | run.LocalExecutor) -> dict[s
         "processes_per_node": executor.ntasks_per_node,
         "container_image": executor.container_image,
         "mounts": executor.container_mounts,
+        "partition": executor.partition,
+    }
+    own_options = {name: getattr(executor, name) for name in RESOURCE_OPTIONS if getattr(executor, name)}
+    own_options |= executor.additional_parameters or {}
+    cluster["sbatch"] = {
+        name: value
+        for name, value in own_options.items()
+        if name.replace("-", "_") in RESOURCE_OPTIONS or "requeue" in name
     }
     tunnel = executor.tunnel
     if isinstance(tunnel, run.SSHTunnel):
@@ -77,6 +88,8 @@ def _configure_slurm(executor: run.SlurmExecutor, staged: dict[str, Any]) -> Non
         executor.container_image = shlex.quote(executor.container_image)
     executor.container_mounts = [shlex.quote(mount) for mount in staged["mounts"]]
     executor.srun_args = [*(executor.srun_args or []), *staged["srun_words"]]
+    options = {name.replace("-", "_"): value for name, value in staged["sbatch"].items()}
+    executor.additional_parameters = options | (executor.additional_parameters or {})
     executor.retries = 0  # NeMo-Run would requeue whether or not the run advances.
 
 

@@ -17,8 +17,9 @@ from megatron_alive.config.schema import Config
 from megatron_alive.evaluation.folder import BASE, MODEL
 from megatron_alive.launch import apptainer
 from megatron_alive.launch.checks import checked_config
-from megatron_alive.launch.cluster import Cluster, asks_for_gpus_itself, gpus_to_request, parse_cluster
+from megatron_alive.launch.cluster import Cluster, asks_for_gpus_itself, gpus_to_request, parse_cluster, sbatch_options
 from megatron_alive.launch.paths import is_mounted, plugin_files, writable
+from megatron_alive.launch.resources import Resources, largest_node, resource_options
 from megatron_alive.launch.setup_lines import GIVE_UP, receive_exports, run_setup, send_exports
 from megatron_alive.launch.shell import quote
 from megatron_alive.launch.submission import Submission
@@ -47,7 +48,12 @@ requeue_while_advancing() {
     if [ "$(tail -n 2 "$code/starts" | grep -cx "at $(newest)")" = 2 ]; then
         echo "Two jobs in a row saved no new step. Giving up." | tee "$code/given-up"
     else
-        for _ in 1 2 3 4 5 6; do scontrol requeue "$SLURM_JOB_ID" && break; sleep 10; done
+        for _ in 1 2 3 4 5 6; do
+            refusal=$(scontrol requeue "$SLURM_JOB_ID" 2>&1) && return
+            grep -q disabled <<< "$refusal" && break
+            sleep 10
+        done
+        echo "Slurm refused to requeue the job: $refusal. Repeat the launch command to resume." | tee "$code/given-up"
     fi
 }
 echo "at $(newest)" >> "$code/starts"
@@ -61,8 +67,11 @@ SRUN_IS_LEFT = (
 )
 
 
-def stage(submission: Submission, folder: Path) -> dict[str, Any]:
-    """Fills `folder`, which becomes the job's working directory, and returns what NeMo-Run must be told."""
+def stage(submission: Submission, folder: Path, node: Resources | None = None) -> dict[str, Any]:
+    """Fills `folder`, which becomes the job's working directory, and returns what NeMo-Run must be told.
+
+    `node` is the cluster's largest, if that is known.
+    """
     _copy_code(folder)
     config = submission.config
     _copy_plugins(config, folder)
@@ -77,14 +86,22 @@ def stage(submission: Submission, folder: Path) -> dict[str, Any]:
     if cluster.executor != "slurm":
         return staged
     nodes = submission.nodes()
+    options: dict[str, str | bool] = {**resource_options(submission, node)}
+    # A site's default may be not to requeue.
+    if not submission.smoke and not sbatch_options(cluster).keys() & {"requeue", "no-requeue"}:
+        options["requeue"] = True
+    batch_lines = _batch_lines(cluster, run_dir, requeues=not submission.smoke)
+    if "cpus-per-task" in options:  # Some versions of srun do not inherit it.
+        batch_lines += f"\nexport SRUN_CPUS_PER_TASK={options['cpus-per-task']}"
     return staged | {
+        "sbatch": options,
         "nodes": len(submission.machines()),
         "gpus_per_node": gpus_to_request(nodes)
         if cluster.gpus_per_node and not asks_for_gpus_itself(cluster)
         else None,
         "mounts": _mounts(cluster),
         "srun_words": _srun_words(cluster),
-        "setup_lines": _batch_lines(cluster, run_dir, requeues=not submission.smoke),
+        "setup_lines": batch_lines,
     }
 
 
@@ -116,6 +133,8 @@ def _batch_lines(cluster: Cluster, run_dir: str, requeues: bool) -> str:
     if cluster.uses_apptainer:
         lines += apptainer.batch_lines(cluster, _mounts(cluster), _srun_options(cluster))
     lines.append(JOB_END)
+    if sbatch_options(cluster).get("no-requeue"):  # NeMo-Run's own `sbatch --requeue` wins over the script's option.
+        lines.append('scontrol update JobId="$SLURM_JOB_ID" Requeue=0')
     if requeues:
         lines += [f"run_dir={quote(run_dir)}", NEWEST, REQUEUE]
     return "\n".join(lines)
@@ -189,7 +208,11 @@ def main(folder: str, cluster_values: str, *settings: str) -> None:
     """Checks and stages a run for `nemo.add_training`, which runs where this package's dependencies are absent."""
     cluster = parse_cluster(json.loads(cluster_values))
     config = checked_config(settings, cluster, dry_run=False)
-    staged = stage(Submission(config, cluster, smoke=False), Path(folder))
+    staged = stage(
+        Submission(config, cluster, smoke=False),
+        Path(folder),
+        largest_node(cluster) if cluster.executor == "slurm" else None,
+    )
     print(json.dumps(staged))
 
 

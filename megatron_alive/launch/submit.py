@@ -15,6 +15,8 @@ from megatron_alive.launch.checks import checked_config
 from megatron_alive.launch.cluster import Cluster, read_cluster
 from megatron_alive.launch.jobs import Job, check_jobs_file
 from megatron_alive.launch.launcher import ensure_launcher, launcher_environment
+from megatron_alive.launch.overview import describe_job
+from megatron_alive.launch.resources import largest_node
 from megatron_alive.launch.staging import stage
 from megatron_alive.launch.submission import Submission
 
@@ -47,13 +49,15 @@ def submit(submission: Submission, dry_run: bool = False) -> int:
     cluster = submission.cluster
     is_local = cluster.executor == "local"
     with tempfile.TemporaryDirectory() as scratch, launcher_environment() as environment:
-        staged = stage(submission, Path(tempfile.mkdtemp(dir=scratch)))
+        asks_slurm = not is_local and not (dry_run and cluster.ssh.host)
+        staged = stage(submission, Path(tempfile.mkdtemp(dir=scratch)), largest_node(cluster) if asks_slurm else None)
         request = Path(scratch, "request.json")
         request.write_text(json.dumps({"cluster": cluster.model_dump(), "staged": staged, "dry_run": dry_run}))
         nemo = _start_nemo(python, request, cluster, environment, dry_run)
         receipt = _wait_for_receipt(nemo, request, is_local)
         if dry_run:
             _print_scripts(*receipt["scripts"])
+            say("\n".join(["", *(f"# {line}" for line in describe_job(submission))]))
             return 0
 
         job = Job(receipt["id"], receipt["folder"], staged["run_dir"], cluster.executor, cluster.ssh.model_dump())

@@ -125,6 +125,20 @@ def test_a_layout_that_does_not_fit_is_named_before_it_is_queued(tmp_path, capsy
     assert ("does not fit the h20" in capsys.readouterr().err) == warns
 
 
+def test_a_dry_run_checks_the_memory_of_a_shipped_model_without_a_network(capsys, monkeypatch):
+    monkeypatch.setattr("megatron_alive.models.locate._download", lambda *_: pytest.fail("It asked the hub."))
+    checked_config(["qwen3-30b-a3b-base", "parallel.expert=1", "parallel.data=1"], Cluster(account="a"), dry_run=True)
+    assert "does not fit the h20" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [[], ["--dry-run"]])
+@pytest.mark.parametrize(("image", "runtime"), [("a.sqsh", "pyxis"), ("sandbox", "apptainer"), ("{}/a/b", "pyxis")])
+def test_an_image_that_does_not_exist_is_refused(alive, tiny, tmp_path, image, runtime, more):
+    values = {"container_image": image.format(tmp_path), "container_runtime": runtime, "mounts": ["/:/"]}
+    status, _, errors = alive("launch", *babble(tmp_path, tiny("qwen3")), *cluster(tmp_path, **values), *more)
+    assert status == 2 and "container_image is" in errors and "does not exist here" in errors
+
+
 @pytest.mark.parametrize("sees_the_cache", [False, True])
 def test_a_container_reads_the_index_that_prepare_made(alive, tiny, tmp_path, monkeypatch, sees_the_cache):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
@@ -200,6 +214,9 @@ def test_a_dry_run_prints_a_script_in_which_odd_values_stay_text(alive, tiny, tm
     assert "/my images/a.sqsh" in srun
     assert srun[srun.index("--container-mounts") + 1].startswith("/a b:/a b,")
     assert "a secret" not in script
+    assert {"#SBATCH --requeue", "#SBATCH --cpus-per-task=32", "export SRUN_CPUS_PER_TASK=32"} <= {*lines}
+    assert "# Node 2: 8 rank(s)\n# Node 3: 4 server(s) of TP 2" in script and "GPU-hours on 32 GPU(s)" in script
+    assert "does not exist here" in errors
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     assignments = "\n".join(line for line in lines if line.startswith(("export Odd=", "run_dir=")))
     echoed = subprocess.check_output(["bash", "-c", assignments + '\necho "$Odd"; echo "$run_dir"'], text=True)

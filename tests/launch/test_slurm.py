@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from megatron_alive import load_config
 from megatron_alive.config.benchmarks import TABLE_1
 from megatron_alive.launch.launcher import ensure_launcher
+from megatron_alive.models.locate import locate_model
 from tests.launch.test_launch import ODD, ROOT
 from tests.support import reference
 from tests.support.command import ALIVE, babble, read_lines, wait_for
@@ -43,10 +45,10 @@ class Slurm:
         assert result.returncode == status, result.stdout + result.stderr
         return result.stdout
 
-    def launch(self, *settings, command="launch", **values):
+    def launch(self, *settings, command="launch", status=0, **values):
         cluster = {"account": "a", "gpus_per_node": 0, "time": "01:00:00", "job_dir": str(self.home / "nemo")} | values
         (self.home / "cluster.yaml").write_text(json.dumps(cluster))
-        output = self.run(ALIVE, command, *settings, "--cluster", "cluster.yaml")
+        output = self.run(ALIVE, command, *settings, "--cluster", "cluster.yaml", status=status)
         return re.search(r"Submitted job (\d+)", output)[1], output
 
     def job(self, job):
@@ -269,10 +271,85 @@ def test_a_job_in_apptainer_submitted_and_cancelled_over_ssh_saves_and_stays_can
         assert environment["PYTHONPATH"].startswith(str(slurm.home / "remote"))
 
 
-def test_a_smoke_test_resumes_and_projects_the_hours(slurm, recorded, tmp_path):
-    _, output = slurm.launch(*recorded, "--smoke")
-    assert all(words in output for words in ("Resuming after step 1", "peak memory", "usable tasks", "projected hours"))
+def test_a_job_gets_a_core_for_each_process_and_says_so_if_slurm_refuses_to_requeue_it(slurm, recorded):
+    job, _ = slurm.launch(
+        *recorded, *layout(data=4), processes_per_node=4, python="/bin/false", sbatch={"no-requeue": True}
+    )
+    ended = slurm.ends_as(job, "FAILED")
+    assert (ended["NumCPUs"], ended["Restarts"]) == ("4", "0")
+    assert ended["MinMemoryNode"].endswith("M") and "MinMemoryCPU" not in ended
+    assert "Slurm refused to requeue the job" in slurm.run(ALIVE, "logs")
+
+
+def test_a_job_asks_for_no_more_than_a_node_has(slurm, recorded):
+    job, _ = slurm.launch(*recorded, *layout(data=64), processes_per_node=64, sbatch={"hold": True})
+    held = slurm.job(job)
+    slurm.run("scancel", job)
+    assert (held["NumCPUs"], held["MinMemoryNode"], held["Requeue"]) == ("8", "0", "1")
+
+
+def smoke(slurm, *settings, status, **values):
+    """Returns the outcome of each point, the output, and the report's text."""
+    _, output = slurm.launch(*settings, "--smoke", status=status, **values)
+    outcomes = {
+        point: outcome for outcome, point in re.findall(r"^  (\w+|not run)  +([a-z']+(?: [a-z]+)*)", output, re.M)
+    }
+    report = Path(re.search(r"attach (.*)\.$", output, re.M)[1])
+    assert not [*report.parent.rglob("*.safetensors"), *report.parent.rglob("*.distcp")]
+    return {point.strip(): outcome for point, outcome in outcomes.items()}, output, report.read_text()
+
+
+def failed(outcomes):
+    return [point for point, outcome in outcomes.items() if outcome == "FAILED"]
+
+
+def test_a_smoke_test_on_two_nodes_passes_and_leaves_only_its_own_folder(slurm, recorded, tiny, tmp_path):
+    settings = *recorded, f"model.path={tiny('qwen3_moe')}", *layout(expert=2, data=2)
+    outcomes, output, report = smoke(slurm, *settings, status=0)
+    ran = "nodes", "versions", "collective", "kernels", "tiny update", "steps", "save and resume", "projected hours"
+    assert {outcomes[point] for point in ran} == {"ok"}
+    assert re.search(r"over 2 × CPU on 2 node\(s\), at \S+ GB/s.*for 500 steps of self-play", output, re.S)
+    assert "Resuming after step 2" in output and len(json.loads(report)["steps"]) == 3
     assert not (tmp_path / "run").exists()
+
+
+def test_a_smoke_test_with_too_few_cores_fails_at_once(slurm, recorded):
+    values = {"processes_per_node": 2, "sbatch": {"cpus-per-task": 1}}
+    outcomes, output, _ = smoke(slurm, *recorded, *layout(data=2), status=1, **values)
+    assert failed(outcomes) == ["nodes"] and outcomes["steps"] == "not run"
+    assert "too few cores: it got 1, and needs 2" in output and "exclusive: true" in output
+
+
+NO_TASK = ["prompts.constructor.pattern=(never)"]
+# These servers turn a head's dimensions at other rates than the trainer.
+OTHER_ROPE = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}})
+WRONG_GAP = [f"rollout.arguments={json.dumps(['--hf-overrides', OTHER_ROPE])}"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "point", "remedy"),
+    [
+        pytest.param(NO_TASK, "usable tasks", "constructor's template", marks=pytest.mark.extended),
+        (WRONG_GAP, "gap", "Check rollout.arguments"),
+    ],
+    ids=["no-task", "wrong-gap"],
+)
+def test_a_smoke_test_with_real_servers_fails_for_the_right_reason(slurm, tiny, tmp_path, fault, point, remedy):
+    settings = *babble(tmp_path, tiny("qwen3", babbles=True)), f"run.dir={tmp_path / 'run'}", *fault
+    secrets = {"environment": {"PROXY": "http://me:hunter2@proxy"}}
+    outcomes, output, report = smoke(slurm, *settings, "teacher.options={user: hunter2}", status=1, **secrets)
+    assert failed(outcomes) == [point] and remedy in " ".join(output.split())
+    assert "servers: attention CPU_ATTN" in output and "vllm 0." in output
+    assert "hunter2" not in report and "a b c d" not in report and "Pick:" not in report
+
+
+@pytest.mark.extended
+def test_the_smoke_test_of_the_equations_recipe_passes(slurm, tmp_path):
+    model = locate_model(load_config("equations").model.path)  # There is no network inside.
+    outcomes, output, _ = smoke(slurm, "equations", f"model.path={model}", f"run.dir={tmp_path / 'run'}", status=0)
+    print(output)
+    assert len(outcomes) == 13 and set(outcomes.values()) <= {"ok", "warning"}
+    assert outcomes["gap"] == outcomes["tiny update"] == "ok"
 
 
 @pytest.mark.extended

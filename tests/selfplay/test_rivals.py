@@ -8,7 +8,7 @@ import pytest
 
 from megatron_alive import Document, UserError, load_config
 from megatron_alive.config.phases import phase
-from megatron_alive.launch import smoke
+from megatron_alive.launch.smoke.steps import rehearsals
 from megatron_alive.rewards import math_verify
 from megatron_alive.selfplay.problems import majority
 
@@ -70,7 +70,7 @@ def test_the_models_take_turns():
     config = load_config("model.path=m", "r-zero")
     expected = [{"constructor"}] * 5 + [{"solver"}] * 15
     assert [phase(config, step).terms for step in range(1, 41)] == expected * 2
-    assert [phase(own, own.run.steps).terms for own in smoke.phases(config)] == [{"constructor"}, {"solver"}]
+    assert [phase(rehearsals(config)[0], step).terms for step in (1, 2)] == [{"constructor"}, {"solver"}]
 
 
 def test_votes_are_grouped_by_the_runs_matcher():

@@ -28,6 +28,12 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 MinJobAge=3600
+# As on many clusters, a job gets only what it asks for.
+JobRequeue=0
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=4096
+NodeName=DEFAULT CPUs=8 RealMemory=32000
 StateSaveLocation=$home/state
 SlurmdSpoolDir=$home/spool-%n
 SlurmctldPidFile=$home/slurmctld.pid

@@ -1,0 +1,129 @@
+"""The cores and host memory of a job's nodes: what it needs, what it asks Slurm for, and what it really got."""
+
+import math
+import os
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from megatron_alive.base.errors import RunError, UserError
+from megatron_alive.launch.cluster import Cluster, sbatch_options
+from megatron_alive.launch.jobs import run_on_cluster
+from megatron_alive.launch.submission import Submission
+from megatron_alive.plan.estimate import make_plan
+from megatron_alive.plan.fit import SERVER_WORKER_HOST_BYTES
+from megatron_alive.process.placement import Node
+
+# A process that drives a GPU has threads for NCCL and for compiling. Servers have a front end, and the driver runs too.
+CORES_PER_GPU = 4
+CORES_PER_GPU_WITH_OFFLOADED_ADAM = 8
+# The plan's host memory is an estimate. The job asks for more, and only far less is sure to be too little.
+MEMORY_ASKED, MEMORY_FLOOR = 1.5, 0.5
+DRIVER_BYTES = 4 * 10**9  # with the agents and torchrun
+MEGABYTE = 2**20  # Slurm's unit
+UNCOUNTED_MEMORY = 1  # the megabytes of a node whose memory Slurm has not been told
+SINFO_SECONDS = 30
+REMEDY = "Under sbatch in the cluster file, set `exclusive: true` and `mem: 0`, or raise cpus-per-task and mem."
+
+
+@dataclass(frozen=True)
+class Resources:
+    cores: int
+    memory: int  # in bytes
+
+    def __str__(self) -> str:
+        return f"{self.cores} core(s) and {self.memory / 1e9:,.0f} GB"
+
+
+@dataclass(frozen=True)
+class Needs:
+    wanted: Resources  # The memory is 0 if the model's size is not known here.
+    least: Resources  # With less, the job would crawl or be killed.
+
+
+def needs_of_each_node(submission: Submission) -> list[Needs]:
+    process_bytes = _process_bytes(submission)
+    return [_needs(submission, machine, *process_bytes) for machine in submission.machines()]
+
+
+def _needs(submission: Submission, machine: list[Node], rank_bytes: int, worker_bytes: int) -> Needs:
+    config = submission.config
+    ranks = sum(len(node.trainer) for node in machine)
+    workers = sum(len(slots) for node in machine for slots in node.servers.values())
+    at_once = ranks + workers
+    if config.rollout.colocate and not submission.evaluates:
+        at_once = max(workers, *(len(node.trainer) for node in machine))
+    cores_each = 1
+    if submission.cluster.gpus_per_node:
+        cores_each = CORES_PER_GPU_WITH_OFFLOADED_ADAM if ranks and config.optimizer.offload else CORES_PER_GPU
+    memory = ranks * rank_bytes + workers * worker_bytes
+    wanted = Resources(cores_each * at_once, memory + DRIVER_BYTES if memory else 0)
+    return Needs(wanted, least=Resources(at_once, int(MEMORY_FLOOR * memory)))
+
+
+def _process_bytes(submission: Submission) -> tuple[int, int]:
+    """Returns the host memory of a rank and of a server's worker, or zeros if the model is out of reach."""
+    config, on_gpu = submission.config, submission.cluster.gpus_per_node > 0
+    if submission.evaluates:
+        return 0, SERVER_WORKER_HOST_BYTES if on_gpu else 0
+    try:
+        plan = make_plan(config)
+    except UserError:
+        return 0, 0
+    if on_gpu:
+        return plan.rank_host_bytes, SERVER_WORKER_HOST_BYTES
+    in_place_of_a_gpu = max(stage.gpu - stage.headroom for stage in plan.stages)
+    server = SERVER_WORKER_HOST_BYTES + plan.server_weights + config.rollout.cpu_cache_gb * 2**30
+    return plan.rank_host_bytes + in_place_of_a_gpu, server
+
+
+def largest_node(cluster: Cluster) -> Resources | None:
+    """Asks Slurm for the most that a node of the partition has. Returns None if Slurm does not answer."""
+    partition = sbatch_options(cluster).get("partition") or cluster.partition
+    chosen = f"--partition={shlex.quote(str(partition))}" if partition else "| grep '[*] '"  # the default one
+    with suppress(RunError, ValueError):
+        listing = run_on_cluster(f"sinfo -h -e -o '%P %c %m' {chosen}", cluster.ssh.model_dump(), SINFO_SECONDS)
+        rows = [line.split() for line in listing.splitlines()]
+        return Resources(max(int(row[1]) for row in rows), max(int(row[2]) for row in rows) * MEGABYTE)
+    return None
+
+
+def resource_options(submission: Submission, node: Resources | None) -> dict[str, str]:
+    """Returns sbatch's options for what the cluster file leaves open. They ask for no more than a `node` has."""
+    given = sbatch_options(submission.cluster)
+    wanted = [needs.wanted for needs in needs_of_each_node(submission)]
+    options = {}
+    if given.get("exclusive") is not True and not given.keys() & {"cpus-per-task", "cpus-per-gpu", "mincpus"}:
+        cores = max(own.cores for own in wanted)
+        options["cpus-per-task"] = str(min(cores, node.cores) if node else cores)
+    if not given.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+        memory = MEMORY_ASKED * max(own.memory for own in wanted)
+        takes_all = not memory or (node and memory > node.memory)
+        options["mem"] = "0" if takes_all else f"{math.ceil(memory / MEGABYTE)}M"
+    return options
+
+
+def measured_resources() -> Resources:
+    """Returns what this process may use. Slurm's share counts even where nothing enforces it."""
+    cores = len(os.sched_getaffinity(0))
+    allocated = int(os.environ.get("SLURM_CPUS_ON_NODE", cores))
+    per_node, per_core = (int(os.environ.get(f"SLURM_MEM_PER_{unit}", 0)) for unit in ("NODE", "CPU"))
+    megabytes, memory = per_node or per_core * allocated, psutil.virtual_memory().total
+    if megabytes > UNCOUNTED_MEMORY:
+        memory = min(memory, megabytes * MEGABYTE)
+    return Resources(min(cores, allocated), memory)
+
+
+def shortfall(got: list[Resources], needed: list[Resources]) -> str | None:
+    """Describes the first of the nodes that has less than it needs."""
+    for number, (own, need) in enumerate(zip(got, needed, strict=True), start=1):
+        if own.cores < need.cores:
+            return f"Node {number} has too few cores: it got {own.cores}, and needs {need.cores}."
+        if own.memory < need.memory:
+            return (
+                f"Node {number} has too little memory: it got {own.memory / 1e9:,.1f} GB, and needs an estimated "
+                f"{need.memory / 1e9:,.1f} GB or more."
+            )
+    return None

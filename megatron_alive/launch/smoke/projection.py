@@ -1,0 +1,87 @@
+"""Projects the real run's hours from a smoke test's few steps."""
+
+from collections import Counter
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from megatron_alive.config.phases import phase, warmup_steps
+from megatron_alive.config.schema import Config
+from megatron_alive.plan.workload import evaluation_turns, evaluations
+from megatron_alive.records.failures import Lines
+
+# Steps are of one kind if both or neither belong to the warm-up, and they train the same terms.
+Kind = tuple[bool, frozenset[str]]
+
+
+@dataclass(frozen=True)
+class Projection:
+    warmup_steps: int
+    selfplay_steps: int
+    # All in hours:
+    warmup: float
+    selfplay: float
+    saves: float
+    evaluations: float
+
+    @property
+    def hours(self) -> float:
+        return self.warmup + self.selfplay + self.saves + self.evaluations
+
+    def describe(self, gpus: int) -> str:
+        parts = [f"{self.warmup:,.1f} for {self.warmup_steps:,} steps of warm-up"] if self.warmup_steps else []
+        parts += [f"{self.selfplay:,.1f} for {self.selfplay_steps:,} steps of self-play"]
+        parts += [f"{self.saves:,.1f} for saves", f"{self.evaluations:,.1f} for evaluations"]
+        price = f", {gpus * self.hours:,.0f} GPU-hours on {gpus} GPU(s)" if gpus else ""
+        return f"an estimated {self.hours:,.1f} hours{price}: {', '.join(parts)}"
+
+
+def project(config: Config, rehearsal: Config, metrics: Lines, save_seconds: float) -> Projection:
+    """Gives each of the real run's steps the time of the rehearsal's fastest step of its kind."""
+    measured: dict[Kind, list[float]] = {}
+    for step in metrics:
+        measured.setdefault(_kind(rehearsal, step["step"]), []).append(_steady_seconds(config, step))
+    steps = _steps(config, metrics)
+    seconds = {True: 0.0, False: 0.0}  # by whether they are the warm-up's
+    for kind, count in Counter(_kind(config, step) for step in range(1, steps + 1)).items():
+        is_warmup, _ = kind
+        seconds[is_warmup] += count * min(measured.get(kind) or [metrics[-1]["seconds/step"]])  # A replay may be short.
+
+    checkpoint = config.checkpoint
+    saves_by_steps = steps // checkpoint.every if checkpoint.every else 0
+    saves_by_time = sum(seconds.values()) // (60 * checkpoint.minutes) if checkpoint.minutes else 0
+    in_warmup = min(steps, warmup_steps(config))
+    return Projection(
+        warmup_steps=in_warmup,
+        selfplay_steps=steps - in_warmup,
+        warmup=seconds[True] / 3600,
+        selfplay=seconds[False] / 3600,
+        saves=max(saves_by_steps, saves_by_time) * save_seconds / 3600,
+        evaluations=evaluations(config, steps) * _evaluation_seconds(config, metrics[-1]) / 3600,
+    )
+
+
+def _kind(config: Config, step: int) -> Kind:
+    return step <= warmup_steps(config), phase(config, step).terms
+
+
+def _steady_seconds(config: Config, step: dict[str, Any]) -> float:
+    """In a run that lags, generation overlaps the update. Its first and last steps do not show that."""
+    if config.rollout.max_staleness and "seconds/selfplay" in step:
+        return float(max(step["seconds/selfplay"], step["seconds/update"]) + step["seconds/publish"])
+    return float(step["seconds/step"])
+
+
+def _steps(config: Config, metrics: Lines) -> int:
+    tokens = fmean(step.get("tokens/generated", 0) for step in metrics)
+    if config.run.tokens and tokens:
+        return min(config.run.steps, max(1, round(config.run.tokens / tokens)))
+    return config.run.steps
+
+
+def _evaluation_seconds(config: Config, step: dict[str, Any]) -> float:
+    """Takes answers to be as long as this step's solutions, and to be generated as fast."""
+    if not (step.get("tokens/generated") and step.get("length/solver")):
+        return 0.0
+    tokens = sum(turn.outputs * min(turn.max_tokens, step["length/solver"]) for turn in evaluation_turns(config))
+    return float(tokens * step["seconds/selfplay"] / step["tokens/generated"])
