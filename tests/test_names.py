@@ -27,6 +27,8 @@ def only_on_a_gpu(on_gpu):
     dist.get_rnak = dist.get_rank
     patch("torch.cuda.absent")
     return on_gpu and gpt_layer_specs.HAVE_TE and silu(1, inplace=True, fused=True)
+import torch
+torch.multiprocessing.spawn(print, nprocs=2, ranks=2)
 """
     assert set(missing_names(source)) == {
         (6, "torch.nn.functional.swish"),
@@ -34,4 +36,5 @@ def only_on_a_gpu(on_gpu):
         (8, "torch.cuda.absent"),
         (9, "megatron.core.models.gpt.gpt_layer_specs.HAVE_TE"),
         (9, "torch.nn.functional.silu(fused=)"),
+        (11, "torch.multiprocessing.spawn(ranks=)"),
     }

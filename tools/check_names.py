@@ -45,11 +45,18 @@ def missing_names(source: str, libraries: Sequence[str] = LIBRARIES) -> Iterator
         if name.partition(".")[0] not in libraries:
             continue
         try:
-            found = pkgutil.resolve_name(name)
+            found = _resolve(name)
         except (ImportError, AttributeError):
             yield line, name
         else:
             yield from ((line, f"{name}({keyword}=)") for keyword in keywords if not _takes(found, keyword))
+
+
+def _resolve(name: str) -> object:
+    """A package's attribute wins over its module of the same name, as `torch.multiprocessing.spawn` does."""
+    found = pkgutil.resolve_name(name)
+    package, _, last = name.rpartition(".")
+    return getattr(sys.modules.get(package), last, found)
 
 
 def _dotted_name(node: ast.expr, imported: dict[str, str]) -> str:
