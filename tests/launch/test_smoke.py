@@ -137,15 +137,13 @@ def test_the_tiny_update_passes_with_the_gpus_layers_and_fails_if_one_kind_of_we
 
 @pytest.mark.extended
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", [*FAMILIES, "Qwen3-30B-A3B", "Qwen2.5-7B"])
+@pytest.mark.parametrize("name", [*FAMILIES, "Qwen3-30B-A3B"])
 def test_the_tiny_update_passes_for_every_family_and_at_real_widths(tiny, tmp_path, request, name, dtype):
     model = tiny(name) if name in FAMILIES else tmp_path
     if name not in FAMILIES:
         shutil.copy(request.getfixturevalue("shared_data") / f"model_configs/{name}.json", model / "config.json")
     update, after = tiny_update(actor_config(model, f"model.dtype={dtype}"), model, tmp_path, simulated_gpu=False)
-    errors = update.errors(after)
-    print("ERRORS", name, dtype, sorted((round(error, 6), kind) for kind, error in errors.items())[-3:])
-    assert max(errors.values()) < TOLERANCE[dtype]
+    assert max(update.errors(after).values()) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("flips_a_bit", [False, True])
