@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.process.agent import HOST, ProcessSpec
+from megatron_alive.process.precision import precision_environment
 from megatron_alive.process.sharing import Sharing
 
 RANK_MODULE = "megatron_alive.actor"
@@ -31,8 +32,9 @@ def torchrun_spec(
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "PYTHONUNBUFFERED": "1"}
     if sharing.on_gpu:
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    # Rows of every size would fragment the allocator's blocks. CUDA cannot share such memory with a server.
-    if sharing.on_gpu and not sharing.colocated and not any(name in os.environ for name in ALLOCATOR_SETTINGS):
+        environment |= precision_environment(settings.dtype)
+    # Otherwise rows of every size fragment the allocator's blocks, and a small tensor keeps a large one from servers.
+    if sharing.on_gpu and not any(name in os.environ for name in ALLOCATOR_SETTINGS):
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if not settings.compiles(sharing.on_gpu):  # Megatron would compile functions of its own.
         environment["TORCHDYNAMO_DISABLE"] = "1"

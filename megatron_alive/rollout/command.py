@@ -8,6 +8,7 @@ from pathlib import Path
 from megatron_alive.config.schema import Config
 from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.process.agent import HOST, PORT, ProcessSpec
+from megatron_alive.process.precision import precision_environment
 from megatron_alive.process.sharing import Sharing
 from megatron_alive.rollout import cpu_kernels
 from megatron_alive.rollout.vllm_plugin import (
@@ -48,6 +49,7 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
         environment[ROUTES_VARIABLE] = "1"
     if sharing.on_gpu:
         options["gpu-memory-utilization"] = sharing.server_memory
+        environment |= precision_environment(config.model.dtype)
         if sharing.colocated:  # A CPU refuses this flag, but has the routes without it.
             flags.append("enable-sleep-mode")
     else:

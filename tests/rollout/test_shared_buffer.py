@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron_alive.actor.cpu import torch_without_cuda
+from megatron_alive.actor.cpu import Overlay, torch_without_cuda
 from megatron_alive.rollout.vllm_plugin import shared_buffer
 
 pytestmark = pytest.mark.gpu_path
@@ -21,6 +21,25 @@ def test_on_a_cpu_both_ends_see_the_same_bytes():
     opened = shared_buffer.open_buffer(json.loads(json.dumps(handle)), cpu)
     buffer.copy_(torch.arange(24))
     assert opened.tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True,max_split_size_mb:64"])
+def test_on_a_gpu_only_the_buffer_is_allocated_without_expandable_segments(monkeypatch, settings):
+    read, write, during = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings, []
+
+    def empty(size, **_):
+        during.append(dict(option.split(":") for option in read().split(",")))
+        return torch.empty(size)
+
+    monkeypatch.setattr(shared_buffer, "torch", Overlay(torch, empty=empty))
+    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: (5, *SHARED))
+    before = read()
+    write(settings)
+    shared_buffer.create_buffer(24, torch.device("cuda", 5))
+    after = read()
+    write(before or "expandable_segments:False")
+    assert during == [{"expandable_segments": "False"} | ({"max_split_size_mb": "64"} if settings else {})]
+    assert after == settings
 
 
 def test_on_a_gpu_the_handle_is_json_and_is_opened_under_the_servers_own_number_for_that_gpu(monkeypatch):

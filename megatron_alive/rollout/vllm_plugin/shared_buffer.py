@@ -7,6 +7,8 @@ in memory. Both ends are here, so that they cannot drift apart.
 import mmap
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,8 @@ def create_buffer(size: int, device: torch.device) -> tuple[Tensor, Handle]:
         descriptor = os.memfd_create("alive-weights")
         os.ftruncate(descriptor, size)
         return _map(descriptor), {"path": f"/proc/{os.getpid()}/fd/{descriptor}"}
-    buffer = torch.empty(size, dtype=torch.uint8, device=device)
+    with _without_expandable_segments():
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
     _, memory, size, offset, counter, counter_offset, event, has_event = buffer.untyped_storage()._share_cuda_()
     return buffer, {
         "memory": memory.hex(),
@@ -41,6 +44,18 @@ def create_buffer(size: int, device: torch.device) -> tuple[Tensor, Handle]:
         "event": event.hex(),
         "has_event": has_event,
     }
+
+
+@contextmanager
+def _without_expandable_segments() -> Iterator[None]:
+    """Another process opens an expandable segment by taking a descriptor from ours, which needs the right to ptrace."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    # torch resets most options that it is not given, and takes the last value of one that it is given twice.
+    torch._C._accelerator_setAllocatorSettings(f"{settings},expandable_segments:False".lstrip(","))
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def open_buffer(handle: Handle, device: torch.device) -> Tensor:
