@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -139,6 +140,7 @@ def build_model(
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=architecture.tied,
         position_embedding_type="none",  # TreeAttention rotates
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     ).to(device, megatron.params_dtype)
     sum_experts_in_order()
     for number, layer in zip(stage, gpt.decoder.layers, strict=True):
