@@ -11,6 +11,8 @@ from multiprocessing.connection import Client, Connection
 from typing import Any
 
 from megatron_alive.actor.cpu import skip_gpu_imports
+from megatron_alive.actor.libraries import load_transformer_engine
+from megatron_alive.actor.memory import shortage_in
 from megatron_alive.actor.messages import HEARTBEAT_SECONDS, Failure, Heartbeat, StopRequest
 from megatron_alive.base.errors import RunError, UserError
 from megatron_alive.base.key import run_key
@@ -51,6 +53,7 @@ class DriverConnection:
 def main(host: str, port: str) -> None:
     """Connects to the driver, and carries out its commands until it hangs up."""
     skip_gpu_imports()
+    load_transformer_engine()
     from megatron_alive.actor.worker import Worker
 
     with Client((host, int(port)), authkey=run_key().encode()) as connection:
@@ -62,9 +65,9 @@ def main(host: str, port: str) -> None:
                 reply = getattr(worker, command)(*arguments)
             except (UserError, RunError) as error:
                 reply = Failure(time.time(), error=error)
-            except BaseException:  # torch's checkpoint errors are no Exception
+            except BaseException as error:  # torch's checkpoint errors are no Exception
                 traceback.print_exc()
-                reply = Failure(time.time(), report=traceback.format_exc())
+                reply = Failure(time.time(), report=traceback.format_exc(), shortage=shortage_in(error))
             driver.send(reply)
 
 

@@ -14,7 +14,7 @@ from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.actor.utilisation import needed_flops
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import weights_per_token
-from megatron_alive.objective.samples import WeightedSample
+from megatron_alive.objective.samples import Sample, WeightedSample
 
 # What a token costs in an update, in forward passes.
 TRAINING_PASSES = 3
@@ -66,6 +66,18 @@ def shard_hinted(
         hinted.append(replace(item, sample=replace(item.sample, prompt_ids=item.sample.hinted_prompt_ids)))
     parallel = settings.parallel
     return pack(hinted, settings.row_tokens, parallel.data, parallel.tensor, _attention_span(architecture))
+
+
+def fullest_update(settings: ActorSettings, architecture: Architecture, longest_sequence: int) -> Update:
+    """Returns as many of the largest rows as a pipeline has in flight. Their tokens are random, and all trained."""
+    parallel, rng = settings.parallel, np.random.default_rng(0)
+    tokens = max(settings.row_tokens, longest_sequence)
+    items = []
+    for start in range(0, tokens, longest_sequence):
+        ids = rng.integers(architecture.vocabulary, size=min(longest_sequence, tokens - start) + 1, dtype=np.int32)
+        items.append(WeightedSample(Sample(0, "solver", ids[:1], ids[1:], advantage=1.0), loss_weight=1.0, kl=0.0))
+    ((row,),) = pack(items, tokens + parallel.tensor, ranks=1, multiple=parallel.tensor, span=1)
+    return Update([row] * parallel.pipeline, parallel.pipeline * tokens, importance_weights=False, compared_rows=0)
 
 
 def _skippable_passes(update: int, settings: ActorSettings) -> int:

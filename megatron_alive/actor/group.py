@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_alive.actor.data_parallel import UpdateResult, merge_results, shard_hinted, shard_updates
-from megatron_alive.actor.messages import RankInfo, Recomputation
+from megatron_alive.actor.data_parallel import UpdateResult, fullest_update, merge_results, shard_hinted, shard_updates
+from megatron_alive.actor.messages import MemoryUse, RankInfo, Recomputation
 from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import ActorSettings
+from megatron_alive.base.errors import RankError
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective.samples import Logprobs, WeightedSample
 from megatron_alive.rollout.request import Destination
@@ -35,12 +36,32 @@ class RankGroup:
         """Describes the layers, optimizer and device that the ranks use."""
         return self.info[0].kernels
 
+    @property
+    def failure(self) -> RankError | None:
+        return self._connections.failure
+
+    def stage_of(self, rank: int) -> int:
+        """Returns a rank's pipeline stage. Megatron numbers the ranks stage after stage."""
+        parallel = self._settings.parallel
+        return rank * parallel.pipeline // parallel.processes
+
     def check(self) -> None:
         """Raises if a rank has failed."""
         self._connections.check()
 
     def set_recomputation(self, by_stage: list[Recomputation]) -> None:
         self._connections.call("set_recomputation", by_stage)
+
+    def rehearse(self, longest_sequence: int) -> None:
+        """Takes the largest rows that a step can have through both passes, and changes nothing."""
+        self._connections.call("rehearse", fullest_update(self._settings, self._architecture, longest_sequence))
+
+    def memory_use(self) -> list[MemoryUse]:
+        """Returns that of each pipeline stage's fullest GPU."""
+        by_stage: list[list[MemoryUse]] = [[] for _ in range(self._settings.parallel.pipeline)]
+        for rank, use in enumerate(self._connections.call("memory_use")):
+            by_stage[self.stage_of(rank)].append(use)
+        return [max(uses, key=lambda use: use.filled) for uses in by_stage]
 
     def update(
         self,
@@ -82,9 +103,13 @@ class RankGroup:
         """Frees the GPUs of gradients and the optimizer. The weights are on them afterwards only if they are kept."""
         self._connections.call("offload", keep_weights)
 
-    def make_room(self, servers_share: float) -> None:
-        """Offloads for servers that take this fraction of each GPU. Weights that fit beside them stay."""
-        self._connections.call("make_room", servers_share)
+    def make_room(self, servers_share: float) -> bool:
+        """Offloads for servers that are given this fraction of each GPU. Returns whether any weights could stay."""
+        return any(self._connections.call("make_room", servers_share))
+
+    def measure_servers(self) -> None:
+        """Has each rank note how much of its GPU the servers have taken since `make_room`."""
+        self._connections.call("measure_servers")
 
     def reload(self) -> None:
         """Brings back all that was offloaded."""

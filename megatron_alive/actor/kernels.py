@@ -7,6 +7,7 @@ import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from torch.nn.attention import activate_flash_attention_impl
 
+from megatron_alive.actor.libraries import load_transformer_engine
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.base.errors import UserError
 
@@ -43,13 +44,18 @@ class Kernels:
 
 def choose_kernels(settings: ActorSettings, on_gpu: bool) -> Kernels:
     """Returns the fastest kernels that the settings allow. Raises if they demand ones that cannot be had."""
+    takes_libraries = on_gpu and settings.kernels != "torch"
+    if takes_libraries and (cause := load_transformer_engine()):
+        raise UserError(
+            f"Transformer Engine is installed, but does not load: {cause}\n"
+            "Install it as docs/hardware.md says, or set actor.kernels=torch to do without it."
+        )
     if settings.kernels == "transformer_engine" and not (HAVE_TE and on_gpu):
         reason = "it is not installed" if on_gpu else "there is no GPU"
         raise UserError(
             f"actor.kernels is transformer_engine, but {reason}. "
             "Use the project's container image, or set actor.kernels=auto to accept torch's kernels."
         )
-    takes_libraries = on_gpu and settings.kernels != "torch"
     transformer_engine = takes_libraries and HAVE_TE
     deep_ep = settings.dispatcher == "flex" and settings.parallel.expert > 1
     if deep_ep and not (transformer_engine and find_spec("deep_ep") and settings.dtype == "bfloat16"):

@@ -66,6 +66,9 @@ class ExpertChoice:
         row: RowContext = options["packed_seq_params"]
         self._row_experts, self._sampler_routes = row.experts, row.sampler_routes
 
+    def leave_row(self) -> None:
+        self._row_experts, self._sampler_routes = {}, None
+
     def get_replay_topk(
         self, scores: Tensor, topk: int, groups: int | None, group_topk: int | None, choose: Callable[..., Any]
     ) -> tuple[Tensor, Tensor]:

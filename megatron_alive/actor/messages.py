@@ -16,6 +16,19 @@ class RankInfo:
     allocated_bytes: dict[str, int]
     gpu_bytes: int  # what it holds, and what was free after loading; 0 on a CPU
     peak_flops: float
+    gpu_name: str = ""  # empty on a CPU
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """The bytes of a rank's GPU."""
+
+    room: int  # what it holds, and what is free
+    peak: int  # of its tensors, since it was last told what to recompute
+
+    @property
+    def filled(self) -> float:
+        return self.peak / self.room
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class Failure:
     when: float
     report: str = ""  # the traceback of an unexpected exception
     error: UserError | RunError | None = None  # or else one of ours, which the driver raises as it is
+    shortage: str | None = None  # the line of the report which says that the GPU's memory ran out
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Listener, answer_challenge, d
 from typing import Any, NoReturn
 
 from megatron_alive.actor.messages import HEARTBEAT_SECONDS, Failure, Heartbeat, StopRequest
-from megatron_alive.base.errors import RankError
+from megatron_alive.base.errors import OutOfMemory, RankError
 from megatron_alive.base.key import run_key
 from megatron_alive.base.progress import Unchanged
 from megatron_alive.base.stop import Stop
@@ -27,7 +27,7 @@ FAILURE_SECONDS = 1.0
 # Once the run should stop, a rank may miss its heartbeats for only this long.
 SILENCE_WHEN_STOPPING_SECONDS = 15
 # Nothing is lost if the run stops during these commands. It waits for any other, so that it can save afterwards.
-INTERRUPTIBLE = ("start", "load")
+INTERRUPTIBLE = ("start", "rehearse", "load")
 DIED = "its process died, perhaps killed for want of memory. See the trainer's log in the run's logs/."
 
 ReplyQueue = queue.Queue[tuple[int, Any]]  # each with its rank
@@ -90,7 +90,7 @@ class RankConnections:
         self._replies: ReplyQueue = queue.Queue()
         self._commanding = threading.Lock()
         self._has_requested_stop = False
-        self._failure: RankError | None = None
+        self.failure: RankError | None = None
 
     def close(self) -> None:
         self._listener.close()
@@ -118,8 +118,8 @@ class RankConnections:
 
     def check(self) -> None:
         """Raises if a rank has failed, died or fallen silent."""
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         if not self._commanding.acquire(blocking=False):
             return  # A command is running in another thread, which watches the ranks itself.
         try:
@@ -150,6 +150,9 @@ class RankConnections:
         first = failures[number]
         if first.error:
             raise first.error
+        if first.shortage:
+            self.failure = OutOfMemory(number, f"Rank {number} ran out of memory in `{command}`: {first.shortage}")
+            raise self.failure
         *traceback, cause = first.report.strip().splitlines()
         details = f"\n\n{first.report}" if traceback else ""
         self._fail(f"Rank {number} failed in `{command}`: {cause}{details}")
@@ -202,8 +205,8 @@ class RankConnections:
             )
 
     def _fail(self, message: str) -> NoReturn:
-        self._failure = RankError(message)
-        raise self._failure
+        self.failure = RankError(message)
+        raise self.failure
 
     def _accept(self, arrivals: queue.Queue[tuple[int, Connection]]) -> None:
         with suppress(OSError):  # The listener was closed.

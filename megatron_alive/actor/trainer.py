@@ -87,6 +87,11 @@ class Trainer:
             self.optimizer.move_slow_copy(self._settings.loss.slow_rate)
         return results
 
+    def rehearse(self, update: Update) -> None:
+        """Runs an update's passes, so that their memory can be measured. It changes no weight, nor the optimizer."""
+        self._compute_gradients([Microbatch(row, self._device) for row in update.rows], update)
+        self.model.gather_weights()
+
     def slow_logprobs(self, rows: Sequence[Row]) -> list[Logprobs]:
         """Returns each row's log-probabilities under the slow copy. Only the last pipeline stage has any."""
         batches = [Microbatch(row, self._device) for row in rows]
@@ -95,6 +100,14 @@ class Trainer:
         return [batch.reference.cpu().numpy() for batch in batches if batch.reference is not None]
 
     def _update(self, batches: list[Microbatch], update: Update, learning_rate: float) -> RankUpdate:
+        sums_by_row = self._compute_gradients(batches, update)
+        grad_norm = self.optimizer.step(learning_rate)
+        sums: Counter[str] = Counter()
+        for row_sums in sums_by_row:
+            sums.update({name: float(total) for name, total in row_sums.items()})
+        return RankUpdate(grad_norm, sums, self._expert_load(batches))
+
+    def _compute_gradients(self, batches: list[Microbatch], update: Update) -> list[Sums]:
         sums_by_row: list[Sums] = []
 
         def loss(batch: Microbatch, logprobs: Tensor) -> Tensor:
@@ -108,11 +121,7 @@ class Trainer:
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.run_rows(batches, loss, forward_only=False)
-        grad_norm = self.optimizer.step(learning_rate)
-        sums: Counter[str] = Counter()
-        for row_sums in sums_by_row:
-            sums.update({name: float(total) for name, total in row_sums.items()})
-        return RankUpdate(grad_norm, sums, self._expert_load(batches))
+        return sums_by_row
 
     def _record_logprobs(
         self, attribute: Literal["old", "reference"], batches: list[Microbatch], keep_experts: bool

@@ -15,7 +15,9 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
 from megatron_alive.actor.kernels import choose_kernels
-from megatron_alive.actor.messages import RankInfo, RankUpdate, Recomputation, Update
+from megatron_alive.actor.leftovers import drop_leftovers
+from megatron_alive.actor.memory import ServersNeed, forget_peak, memory_use
+from megatron_alive.actor.messages import MemoryUse, RankInfo, RankUpdate, Recomputation, Update
 from megatron_alive.actor.packing import Row
 from megatron_alive.actor.saving import load_checkpoint, save_checkpoint
 from megatron_alive.actor.settings import ActorSettings
@@ -33,7 +35,6 @@ from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.table import served_shapes
 from megatron_alive.models.tensors import buckets, served_tensors, stored_tensors
 from megatron_alive.objective.samples import Logprobs
-from megatron_alive.process.sharing import weights_can_stay
 from megatron_alive.rollout.publish import Publisher
 from megatron_alive.rollout.request import Destination
 
@@ -55,14 +56,10 @@ def form_groups(parallel: ParallelConfig) -> None:
 
 
 def _init_distributed(backend: str, rendezvous: Path) -> None:
-    world_size = int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(
-        backend,
-        store=dist.FileStore(str(rendezvous), world_size),  # torch's TCP store would listen on every address.
-        rank=int(os.environ["RANK"]),
-        world_size=world_size,
-        timeout=timedelta(minutes=COLLECTIVE_MINUTES),
-    )
+    world_size, timeout = int(os.environ["WORLD_SIZE"]), timedelta(minutes=COLLECTIVE_MINUTES)
+    store = dist.FileStore(str(rendezvous), world_size)  # torch's TCP store would listen on every address.
+    store.set_timeout(timeout)  # NCCL's ranks wait in it for each other whenever they first use a group.
+    dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=world_size, timeout=timeout)
 
 
 def _drain(stream: Iterator[object]) -> None:
@@ -81,7 +78,7 @@ class Worker:
         self._on_gpu = on_gpu = torch.cuda.is_available()
         if settings.optimizer.offload and not on_gpu:
             raise UserError("optimizer.offload needs a GPU: without one the optimizer is in host memory already.")
-        kernels = choose_kernels(settings, on_gpu)
+        self._kernels = kernels = choose_kernels(settings, on_gpu)
         kernels.activate()
         if on_gpu:
             self._device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -99,19 +96,28 @@ class Worker:
         architecture = read_architecture(model_folder)
         self._trainer = Trainer(settings, architecture, open_weights(model_folder), kernels, self._device)
         self._offloading = self._trainer.offloading(on_gpu)
+        self._servers_need = ServersNeed()
         self._shared_buckets: SharedBuckets | None = None
         self._publisher = Publisher(served_shapes(architecture), self._device, self._stop_requested)
         description = f"{kernels}, {self._trainer.optimizer.name}, on {'GPUs' if on_gpu else 'the CPU'}"
         gpu_name, gpu_bytes = "", 0
         if on_gpu:
             gpu_name = torch.cuda.get_device_properties(self._device).name
-            gpu_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+            gpu_bytes = memory_use().room
         peak = peak_flops(gpu_name, str(self._device), settings.dtype)
         allocated = self._trainer.allocated_bytes()
-        return RankInfo(parallel_state.get_data_parallel_rank(), description, allocated, gpu_bytes, peak)
+        return RankInfo(parallel_state.get_data_parallel_rank(), description, allocated, gpu_bytes, peak, gpu_name)
 
     def set_recomputation(self, by_stage: list[Recomputation]) -> None:
         self._trainer.set_recomputation(by_stage[parallel_state.get_pipeline_model_parallel_rank()])
+        if self._on_gpu:
+            forget_peak()
+
+    def rehearse(self, update: Update) -> None:
+        self._trainer.rehearse(update)
+
+    def memory_use(self) -> MemoryUse:
+        return memory_use()
 
     def step(self, updates: list[Update], learning_rate: float, profiles: Path | None) -> list[RankUpdate]:
         if profiles is None:
@@ -140,14 +146,22 @@ class Worker:
             _drain(stream)
 
     def offload(self, keep_weights: bool) -> None:
+        drop_leftovers(self._trainer.gpt, self._kernels)
         self._offloading.offload(keep_weights)
 
-    def make_room(self, servers_share: float) -> None:
-        keep_weights = False  # On a CPU they always go, so that a use in the wrong turn fails.
+    def make_room(self, servers_share: float) -> bool:
+        if not self._on_gpu:  # There the weights always go, so that a use in the wrong turn fails.
+            self.offload(keep_weights=False)
+            return False
+        self.offload(keep_weights=True)
+        keep_weights = self._servers_need.is_met(servers_share)
+        self.offload(keep_weights)
+        self._servers_need.start_turn()
+        return keep_weights
+
+    def measure_servers(self) -> None:
         if self._on_gpu:
-            gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory
-            keep_weights = weights_can_stay(self._offloading.weights.nbytes, gpu_bytes, servers_share)
-        self._offloading.offload(keep_weights)
+            self._servers_need.end_turn()
 
     def reload(self) -> None:
         self._offloading.reload()

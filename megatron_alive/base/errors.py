@@ -28,6 +28,22 @@ class RankError(RunError):
     """A rank of the actor failed or died, so nothing more can be trained or saved."""
 
 
+class OutOfMemory(RankError):
+    """A rank's GPU is full. Its peers may be waiting for it in a collective, so none of the ranks is of further use."""
+
+    def __init__(self, rank: int, event: str) -> None:
+        super().__init__(
+            f"{event}\nLower actor.row_tokens, set optimizer.offload=true, or spread the model over more GPUs: "
+            "`alive plan --gpus N` finds layouts that fit."
+        )
+        self.rank = rank
+        self.event = event
+
+
+class MustRestart(RankError):
+    """The ranks ran out of memory, and new ones will recompute more. A training run starts those by itself."""
+
+
 class DiskFullError(RunError):
     """A checkpoint did not fit on its disk."""
 

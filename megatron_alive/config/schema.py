@@ -532,7 +532,8 @@ class ActorConfig(Section):
     """
     recompute: Annotated[bool | Literal["auto"], _switch_or("auto")] = False
     """Recomputes each layer's activations in the backward pass, to save memory. `auto` keeps those of as many layers as
-    [fit the GPU's free memory](scaling.md#recomputation), and the logits too. On a CPU it means `true`.
+    it [measures to fit](runs.md#gpu-memory), and the logits too. If it still runs out of memory, the run goes on from
+    its last checkpoint with more recomputation. On a CPU it means `true`.
     """
     kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
     """Which kernels the trainer's layers use. On a GPU, `auto` takes Transformer Engine and FlashAttention 3 if they

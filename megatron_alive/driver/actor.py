@@ -12,9 +12,7 @@ import numpy as np
 from megatron_alive.actor.data_parallel import UpdateResult
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.base.errors import RunError, UserError
-from megatron_alive.base.terminal import say
-from megatron_alive.config.schema import Config, ObjectiveConfig, OptimizerConfig
-from megatron_alive.models.architecture import Architecture
+from megatron_alive.config.schema import ObjectiveConfig, OptimizerConfig
 from megatron_alive.objective.samples import (
     Metrics,
     Sample,
@@ -23,21 +21,9 @@ from megatron_alive.objective.samples import (
     split_into_updates,
     term_coefficients,
 )
-from megatron_alive.plan.recomputation import choose_recomputation, describe_recomputation
-from megatron_alive.process.sharing import Sharing
 
 # These terms have metrics in every step, and the others only in a step that has samples of them.
 ALWAYS_REPORTED = ("constructor", "solver", "fcp")
-
-
-def fit_recomputation(ranks: RankGroup, config: Config, architecture: Architecture, sharing: Sharing) -> None:
-    """For `actor.recompute=auto`, has the ranks keep what fits the GPU that has the least memory free."""
-    gpu_bytes = min(rank.gpu_bytes for rank in ranks.info)
-    if config.actor.recompute == "auto" and gpu_bytes:
-        stages = range(config.parallel.pipeline)
-        by_stage = [choose_recomputation(config, architecture, stage, sharing, gpu_bytes) for stage in stages]
-        ranks.set_recomputation(by_stage)
-        say(f"Recomputing {describe_recomputation(by_stage)}, to fit {gpu_bytes / 1e9:.0f} GB.")
 
 
 class Actor:

@@ -37,6 +37,13 @@ class Policies:
         self.turns.give_to_trainer(policy)
         return policy.actor
 
+    def fit_memory(self) -> None:
+        """Has each trainer with `actor.recompute=auto` find what it can keep."""
+        for policy in self.trained:
+            if policy.memory and policy.memory.is_automatic:
+                self.take_turn(policy)
+                policy.memory.fit()
+
     async def publish(self, step: int) -> None:
         """Brings the servers up, and sends them the actors' weights, which follow this step."""
         for _ in range(ATTEMPTS):
@@ -88,7 +95,10 @@ class Policies:
         return not any(sample.term in model.terms for sample in samples)  # A replay may have had other turns.
 
     def _train(self, policy: Policy, samples: Sequence[Sample], step: int) -> Metrics:
-        return self.take_turn(policy).train(samples, step)
+        metrics = self.take_turn(policy).train(samples, step)
+        if policy.memory:
+            policy.memory.after_step()
+        return metrics
 
     def _first_loss(self) -> str | None:
         """Describes one of the lost servers, if there are any."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.rollout.servers import ServerPool
 
 
@@ -12,6 +13,7 @@ class Policy:
     inputs: ModelInputs
     actor: Actor | None  # None if the model is frozen
     servers: ServerPool  # empty if the run generates nothing
+    memory: TrainerMemory | None = None  # of its actor
 
     @property
     def name(self) -> str:

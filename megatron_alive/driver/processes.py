@@ -3,22 +3,24 @@
 import math
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from uuid import uuid4
 
 from megatron_alive.actor.command import torchrun_spec
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import actor_settings
-from megatron_alive.base.errors import RankError
+from megatron_alive.base.errors import MustRestart, OutOfMemory, RankError, RunError
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
-from megatron_alive.driver.actor import Actor, fit_recomputation
+from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.policy import Policy
 from megatron_alive.driver.turns import NoTurns, TakingTurns
-from megatron_alive.process.agent import Agent, ProcessSpec, local_agent
+from megatron_alive.process.agent import Agent, ProcessSpec, halt_all, local_agent
 from megatron_alive.process.machine import Environment
 from megatron_alive.process.placement import Placement
 from megatron_alive.records.folder import RunFolder
@@ -43,7 +45,9 @@ def running_policies(
             policies.append(_start_policy(inputs, placement, agents, stack, stop))
         sharing = placement.sharing
         turns = TakingTurns(policies, sharing.server_memory) if sharing.colocated else NoTurns(policies)
-        yield Policies(policies, turns, max_logprob_gap)
+        together = Policies(policies, turns, max_logprob_gap)
+        together.fit_memory()
+        yield together
 
 
 class Agents:
@@ -65,6 +69,8 @@ class Agents:
         self._logs.mkdir(parents=True, exist_ok=True)
         self.meeting.mkdir(mode=0o700, parents=True, exist_ok=True)
         stack.callback(shutil.rmtree, self.meeting.parent, ignore_errors=True)
+        if placement.job:
+            stack.push(self._free_the_nodes)
 
     def start(self, kind: str, spec: ProcessSpec, environments: Sequence[Environment]) -> list[Agent]:
         """Starts the process once in each of the environments."""
@@ -85,6 +91,12 @@ class Agents:
         for agent in self._started:
             agent.check()
 
+    def _free_the_nodes(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Waits until the processes have left their GPUs, if the job may go on to start others on them."""
+        if error is None or isinstance(error, OutOfMemory | MustRestart):
+            with suppress(RunError):  # A node that is down matters only to what starts next, which will say so.
+                halt_all(self._started, RunError)
+
 
 def _start_policy(inputs: ModelInputs, placement: Placement, agents: Agents, stack: ExitStack, stop: Stop) -> Policy:
     config = inputs.model.config
@@ -93,13 +105,14 @@ def _start_policy(inputs: ModelInputs, placement: Placement, agents: Agents, sta
     servers = None
     if not starts_alone or inputs.model.given_urls:
         servers = stack.enter_context(closing(_start_servers(inputs, placement, agents, stop)))
-    actor = None
+    actor = memory = None
     if inputs.model.trains:
         if servers and inputs.model.given_urls:  # Before the ranks take their GPUs.
             servers.make_ready()
             servers.hold()
         ranks = stack.enter_context(running_ranks(inputs, placement, agents, stop))
-        fit_recomputation(ranks, config, inputs.architecture, placement.sharing)
+        memory = TrainerMemory(ranks, config, inputs.architecture, placement.sharing, agents.folder)
+        stack.enter_context(memory.learning_from_running_out())
         profiles = {step: agents.folder.profile_folder(step) for step in config.run.profile_steps}
         actor = Actor(ranks, config.objective, config.optimizer, config.run.steps, profiles)
         if placement.sharing.colocated:
@@ -107,7 +120,7 @@ def _start_policy(inputs: ModelInputs, placement: Placement, agents: Agents, sta
     if servers is None:
         servers = _start_servers(inputs, placement, agents, stop)
         servers.make_ready()
-    policy = Policy(inputs, actor, servers)
+    policy = Policy(inputs, actor, servers, memory)
     if placement.sharing.colocated:  # The GPUs are empty again, for a second model or a resume.
         policy.put_servers_to_sleep()
     return policy
@@ -129,7 +142,8 @@ def running_ranks(inputs: ModelInputs, placement: Placement, agents: Agents, sto
     model = inputs.model
     nodes = placement.models[model.name].trainers
     with closing(RankConnections(placement.host, model.ranks, model.config.actor.timeout_seconds, stop)) as connections:
-        rendezvous = agents.meeting / "torchrun"
+        # New names for each start, or a network file system could serve an earlier one's files from its cache.
+        rendezvous, store = (agents.meeting / f"{name}-{uuid4().hex}" for name in ("torchrun", "ranks"))
         settings = actor_settings(model.config)
         spec = torchrun_spec(settings, len(nodes), placement.sharing, rendezvous, connections.address)
         torchruns = agents.start("trainer", spec, nodes)
@@ -139,4 +153,4 @@ def running_ranks(inputs: ModelInputs, placement: Placement, agents: Agents, sto
                 agent.check(RankError)
 
         connections.accept_all(check_start=agents.check, check_alive=check_torchruns)
-        yield RankGroup(connections, settings, inputs.architecture, inputs.folder, agents.meeting / "ranks")
+        yield RankGroup(connections, settings, inputs.architecture, inputs.folder, store)

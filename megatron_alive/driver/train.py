@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from megatron_alive.base.errors import GaveUp, Interrupted, PluginError, RunError, collecting
+from megatron_alive.base.errors import GaveUp, Interrupted, MustRestart, PluginError, RunError, collecting
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say, warn
 from megatron_alive.config.phases import warmup_steps
@@ -70,24 +70,44 @@ def train_at(placement: Placement | None, config: Config, known_problems: Sequen
             probe_endpoint(name, endpoint, stop)
 
         _introduce(inputs, folder)
-        with running_policies(inputs.models, placement, folder, stop, choose_mode(config).max_logprob_gap) as policies:
-            if config.teacher.stage == "generate":
-                warmup.generate(inputs, policies, folder, stop)
-                return folder.path
-            assert policies.main.actor
-            say(f"Training {config.model.path} with {policies.main.actor.ranks.kernels}.")
-            with open_loop(inputs, policies, folder, stop) as loop:
-                _run(loop, folder)
-            if loop.recorder.last_example:
-                say(f"\nOne of the last tasks:\n{loop.recorder.last_example}\n")
-            loop.checkpoints.export(loop.rollouts.progress.step)
+        step = _train_despite_running_out(inputs, placement, folder, stop)
+    if step is None:
+        return folder.path
     episodes = f" {folder.episodes.name}/," if folder.episodes.exists() else ""
     say(
         f"Results are in {folder.path}: {folder.metrics.name},{episodes} and the model in {folder.export.name}/. "
         "`alive report` draws them."
     )
-    _conclude(folder, loop.rollouts.progress.step, is_exported=True)
+    _conclude(folder, step, is_exported=True)
     return folder.path
+
+
+def _train_despite_running_out(inputs: Inputs, placement: Placement, folder: RunFolder, stop: Stop) -> int | None:
+    """Starts all processes again after a rank has run out of memory, for as long as more can be recomputed."""
+    while True:
+        try:
+            return _train(inputs, placement, folder, stop)
+        except MustRestart as error:
+            origin = f"after step {folder.saved_step()}" if folder.saved_step() else "from the start"
+            warn(f"{error}\nRestarting the run's processes, to go on {origin} with more recomputation.")
+            stop.check()
+
+
+def _train(inputs: Inputs, placement: Placement, folder: RunFolder, stop: Stop) -> int | None:
+    """Returns the step that it has exported, or None if it was only to generate a staged warm-up."""
+    config = inputs.config
+    with running_policies(inputs.models, placement, folder, stop, choose_mode(config).max_logprob_gap) as policies:
+        if config.teacher.stage == "generate":
+            warmup.generate(inputs, policies, folder, stop)
+            return None
+        assert policies.main.actor
+        say(f"Training {config.model.path} with {policies.main.actor.ranks.kernels}.")
+        with open_loop(inputs, policies, folder, stop) as loop:
+            _run(loop, folder)
+        if loop.recorder.last_example:
+            say(f"\nOne of the last tasks:\n{loop.recorder.last_example}\n")
+        loop.checkpoints.export(loop.rollouts.progress.step)
+    return loop.rollouts.progress.step
 
 
 def _run(loop: Loop, folder: RunFolder) -> None:

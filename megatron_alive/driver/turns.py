@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from megatron_alive.actor.group import RankGroup
+from megatron_alive.base.terminal import warn
 from megatron_alive.driver.policy import Policy
 
 
@@ -42,6 +43,9 @@ class TakingTurns:
         self._trainers = [policy.actor.ranks for policy in policies if policy.actor]
         self._last_trainer: RankGroup | None = None  # the one that had the last turn
         self._servers_share = server_memory * len(policies)
+        records = [policy.memory.record for policy in policies if policy.memory]
+        self._record = records[0] if len(records) == 1 else None  # of the only trainer
+        self._weights_stayed: bool | None = None  # during the servers' turn, if the ranks had the choice
         self.switch_seconds = 0.0
 
     def give_to_trainer(self, policy: Policy) -> None:
@@ -74,8 +78,8 @@ class TakingTurns:
 
     def _make_room_for_the_caches(self) -> None:
         """One trainer's weights stay if they fit beside the servers. Two trainers' always go."""
-        if len(self._trainers) == 1:
-            self._trainers[0].make_room(self._servers_share)
+        if self._record and self._record.weights_may_stay:
+            self._weights_stayed = self._trainers[0].make_room(self._servers_share)
         else:
             for trainer in self._trainers:
                 trainer.offload(keep_weights=False)
@@ -93,8 +97,20 @@ class TakingTurns:
                 policy.put_servers_to_sleep()
 
     def _put_servers_to_sleep(self) -> None:
+        self._learn_from_the_servers_turn()
         for policy in self._policies:
             policy.put_servers_to_sleep()
+
+    def _learn_from_the_servers_turn(self) -> None:
+        """A server that fails beside the weights, at its wake-up or later, may have lacked their memory."""
+        weights_stayed, self._weights_stayed = self._weights_stayed, None
+        if weights_stayed is None:
+            return
+        if not any(policy.servers.has_losses for policy in self._policies):
+            self._trainers[0].measure_servers()
+        elif weights_stayed and self._record:
+            warn("A server failed beside the trainer's weights. From now on those wait on the host.")
+            self._record.always_offload_weights()
 
     @contextmanager
     def _switching(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Chooses what `actor.recompute=auto` keeps for the backward pass, from the memory that the rest of a rank leaves."""
+"""Estimates what `actor.recompute=auto` keeps for the backward pass. A run starts from this choice, and measures."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from megatron_alive.plan.memory import fixed_recomputation, rank_memory
 from megatron_alive.plan.workload import step_workload
 from megatron_alive.process.sharing import Sharing, decide_sharing
 
-# How much of a trainer's room is filled. The rest is for the estimate's error, beyond a rank's usual headroom.
+# How much of a trainer's room is filled. The rest is for fragmentation, and for rows that need more than expected.
 FILLED = 0.9
 
 

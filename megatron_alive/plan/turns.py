@@ -8,8 +8,13 @@ from megatron_alive.config.schema import Config
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.plan.gpus import Speeds
 from megatron_alive.plan.memory import SERVER_WORKSPACE, RankMemory, server_memory
-from megatron_alive.process.sharing import COLOCATED_SERVER_MEMORY, OFFLOADED_RANK_BYTES, Sharing, weights_can_stay
+from megatron_alive.process.sharing import COLOCATED_SERVER_MEMORY, Sharing
 
+# What a rank holds on its GPU while it has offloaded all that it can: CUDA's context, NCCL's buffers, and the bucket
+# that it shares with a server.
+OFFLOADED_RANK_BYTES = 4 * 10**9
+# What a server holds on each GPU beyond its share: vLLM's budget leaves out its CUDA context and NCCL.
+UNBUDGETED_SERVER_BYTES = 10**9
 # What a sleeping server keeps on each GPU: its CUDA context and graphs.
 SLEEPING_SERVER_BYTES = 2 * 10**9
 # The time in which the servers fall asleep and wake again.
@@ -31,9 +36,8 @@ def phases(
 ) -> Phases:
     """`update_bytes` is what a rank takes at the peak of an update. A second model is taken to be as large."""
     servers, trainers = _counts(config)
-    servers_share = servers * sharing.server_memory
-    weights_stay = trainers == 1 and weights_can_stay(rank.weights, gpu_bytes, servers_share)
-    generation = servers_share * gpu_bytes + trainers * OFFLOADED_RANK_BYTES
+    generation = servers * sharing.server_memory * gpu_bytes + _beside_the_servers_share(config)
+    weights_stay = trainers == 1 and generation + rank.weights <= gpu_bytes  # A run measures this.
     if weights_stay:
         generation += rank.weights
     served = server_memory(config, architecture).weights + SERVER_WORKSPACE
@@ -50,8 +54,8 @@ def beside_an_update(config: Config) -> float:
 
 def largest_server_share(config: Config, gpu_bytes: int) -> float:
     """Returns the `rollout.memory_share` that leaves the offloaded ranks what they still hold."""
-    servers, trainers = _counts(config)
-    share = min(COLOCATED_SERVER_MEMORY, 1 - trainers * OFFLOADED_RANK_BYTES / gpu_bytes)
+    servers, _ = _counts(config)
+    share = min(COLOCATED_SERVER_MEMORY, 1 - _beside_the_servers_share(config) / gpu_bytes)
     return math.floor(round(100 * share / servers, 6)) / 100
 
 
@@ -66,6 +70,11 @@ def switch_seconds(rank: RankMemory, weights_stay: bool, speeds: Speeds) -> floa
     """Returns the time of a step's two changes of turn."""
     moved = rank.optimizer if weights_stay else rank.optimizer + rank.weights
     return SLEEP_SECONDS + 2 * moved / speeds.host
+
+
+def _beside_the_servers_share(config: Config) -> int:
+    servers, trainers = _counts(config)
+    return trainers * OFFLOADED_RANK_BYTES + servers * UNBUDGETED_SERVER_BYTES
 
 
 def _counts(config: Config) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Runs one server or one node's torchrun for the driver, on this machine or in a Slurm job alike.
 
 The driver writes a process spec into `<name>.order`, in a folder that both see, and the agent writes back
-`<name>.status`. The agent outlives what it starts and ends all of it, however the driver ends.
+`<name>.status`. The agent outlives what it starts and ends all of it, however the driver ends. It takes any number of
+orders, so a job can start a run's processes several times.
 """
 
 import contextlib
@@ -15,10 +16,11 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
+from uuid import uuid4
 
 import psutil
 
@@ -35,6 +37,8 @@ SPEC_SUFFIX = ".order"
 STATUS_SUFFIX = ".status"
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 3
+# A process that is killed keeps its GPU until Linux has freed all its pinned memory.
+DYING_SECONDS = 60
 PR_SET_CHILD_SUBREAPER = 36
 # The exit status of a program that could not be started, as in a shell.
 NOT_STARTED = 127
@@ -54,7 +58,7 @@ class ProcessSpec:
     command: list[str]  # empty to run nothing
     environment: dict[str, str] = field(default_factory=dict)  # added to the agent's own
     log: str = ""
-    attempt: int = 0  # a new number makes the agent start the process again
+    attempt: str = ""  # a new name makes the agent start the process again
 
 
 def _read_if_present(path: Path) -> dict[str, Any]:
@@ -91,21 +95,24 @@ class Agent:
         self._spec = replace(spec, log=str(log))
         self.log = log
         self.process: subprocess.Popen[bytes] | None = None  # the agent itself, if it runs on this machine
+        self._orders = 0
         self.restart()
 
     def restart(self) -> None:
         """Asks the agent to end the process, if one runs, and to start a new one. It does not wait."""
         self._order(self._spec.command)
 
-    def halt(self, error: type[RunError]) -> None:
-        """Has the agent end the process, and waits until that is gone. Raises `error` if the agent is."""
+    def halt(self) -> None:
+        """Asks the agent to end the process. It does not wait."""
         self._order([])
-        while not self._status():
-            self.check(error)
-            time.sleep(POLL_SECONDS)
+
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._status())
 
     def _order(self, command: list[str]) -> None:
-        self._spec = replace(self._spec, attempt=self._spec.attempt + 1)
+        self._spec = replace(self._spec, attempt=uuid4().hex)
+        self._orders += 1
         self.is_halted = not command
         self._log_start = self.log.stat().st_size if self.log.is_file() else 0
         self._unanswered = Unchanged()
@@ -129,7 +136,7 @@ class Agent:
             raise error(
                 f"The agent that ran the {name} {_how_it_ended(self.process.returncode)}, and the {name} with it."
             )
-        is_restart = self._spec.attempt > 1  # Before the first attempt, the agent's node may still be starting.
+        is_restart = self._orders > 1  # Before the first attempt, the agent's node may still be starting.
         if is_restart and not status and self._unanswered.seconds(self._spec.attempt) > AGENT_SECONDS:
             raise error(f"The agent that runs the {name} has not answered for {AGENT_SECONDS} s. Its node may be down.")
 
@@ -137,6 +144,16 @@ class Agent:
         """Returns the status of the latest attempt, which is empty until the agent has taken that up."""
         status = _read_if_present(self._path.with_suffix(STATUS_SUFFIX))
         return status if status.get("attempt") == self._spec.attempt else {}
+
+
+def halt_all(agents: Sequence[Agent], error: type[RunError]) -> None:
+    """Has the agents end their processes, and waits until those are gone. Raises `error` if an agent is."""
+    for agent in agents:
+        agent.halt()
+    for agent in agents:
+        while not agent.has_answered:
+            agent.check(error)
+            time.sleep(POLL_SECONDS)
 
 
 def _how_it_ended(status: int) -> str:
@@ -157,7 +174,7 @@ def _first_error(log: Path, start: int) -> str | None:
 
 
 def run_agent(path: Path, host: str) -> None:
-    """Runs what the driver asks for, until the agent's input closes or the driver removes the spec."""
+    """Runs what the driver asks for, until the agent's input closes. Removing the spec ends the process."""
     # Orphans of what we start become our children, so that none escapes.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     raise_file_limit()  # A server has a socket for each request, and NCCL several for each peer.
@@ -179,13 +196,15 @@ def run_agent(path: Path, host: str) -> None:
 
 def _supervise(spec_file: Path, status_file: Path, host: str, spared: int, ports: contextlib.ExitStack) -> None:
     """Starts the process for each new attempt, and reports its address and its exit status."""
-    status: dict[str, Any] = {}  # empty until the first attempt
+    status: dict[str, Any] = {}  # empty while there is no spec
     child = None
     while not _input_closes_within(POLL_SECONDS):
         reported = status
         spec = _read_if_present(spec_file)
         if status and not spec_file.exists():
-            return
+            _end_descendants(spared)
+            status = {}
+            continue
         if spec and spec["attempt"] != status.get("attempt"):
             _end_descendants(spared)
             status = {"attempt": spec["attempt"]}
@@ -241,12 +260,13 @@ def reserved_port(host: str) -> Iterator[int]:
 
 def _end_descendants(spared: int) -> None:
     # The second SIGKILL catches processes that were forked during the first.
-    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+    rounds = (signal.SIGTERM, GRACE_SECONDS), (signal.SIGKILL, GRACE_SECONDS), (signal.SIGKILL, DYING_SECONDS)
+    for number, seconds in rounds:
         descendants = [child for child in psutil.Process().children(recursive=True) if child.pid != spared]
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
-        psutil.wait_procs(descendants, timeout=GRACE_SECONDS)
+        psutil.wait_procs(descendants, timeout=seconds)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,6 @@ from megatron_alive.config.schema import Config
 SHARED_SERVER_MEMORY = 0.3
 COLOCATED_SERVER_MEMORY = 0.8
 OWN_SERVER_MEMORY = 0.85
-# What a rank holds on its GPU while it has offloaded all that it can: CUDA's context, NCCL's buffers, and the bucket
-# that it shares with a server.
-OFFLOADED_RANK_BYTES = 4 * 10**9
 
 
 @dataclass(frozen=True)
@@ -71,11 +68,6 @@ def colocation_problems(config: Config, on_gpu: bool) -> list[str]:
     if on_gpu and (rollout.memory_share or 0) * len(models) > 1:
         reasons.append("both models' servers are then awake at once. Set rollout.memory_share below 0.5")
     return [f"rollout.colocate is true, but {reason}, or set rollout.colocate=false." for reason in reasons]
-
-
-def weights_can_stay(weight_bytes: int, gpu_bytes: int, servers_share: float) -> bool:
-    """Tells whether a colocated rank's weights fit beside servers that are awake, and so need not go to the host."""
-    return weight_bytes + OFFLOADED_RANK_BYTES <= (1 - servers_share) * gpu_bytes
 
 
 def serving_alone(config: Config, on_gpu: bool) -> Sharing:

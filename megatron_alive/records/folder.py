@@ -30,6 +30,7 @@ LOGS = "logs"
 PROFILES = "profiles"
 REPORT = "report.html"
 CORPUS_CACHE = "corpus"
+MEMORY = "memory.json"
 MEETING = ".meeting"
 # What an attempt leaves behind, apart from its config and the weights that it can resume from.
 RECORDS = (METRICS, EPISODES, SAMPLES, SNAPSHOTS, BEST, EVALUATIONS, ANSWERS, TENSORBOARD)
@@ -68,6 +69,7 @@ class RunFolder:
         self.logs = self.path / LOGS
         self.failed_input = self.logs / "failed-input.json"
         self.report = self.path / REPORT
+        self.memory = self.path / MEMORY
 
     def of_model(self, name: str) -> "RunFolder":
         """Returns the folder for one model's logs and export. The policy's is the run's own."""

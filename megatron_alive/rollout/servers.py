@@ -12,7 +12,7 @@ from megatron_alive.base.open_files import raise_if_our_own
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import RolloutConfig
-from megatron_alive.process.agent import Agent
+from megatron_alive.process.agent import Agent, halt_all
 from megatron_alive.process.sharing import Sharing
 from megatron_alive.rollout import sleeping
 from megatron_alive.rollout.client import Client
@@ -134,9 +134,7 @@ class ServerPool:
         if not self._is_asleep:
             self._call(sleeping.SLEEP_KEEPING_WEIGHTS if keep_weights else sleeping.SLEEP)
             self._is_asleep = True
-        for agent in self._agents:
-            if agent.url in self.roster.lost:
-                agent.halt(ServerError)
+        halt_all([agent for agent in self._agents if agent.url in self.roster.lost], ServerError)
 
     def wake_weights(self) -> None:
         """Has the sleeping servers allocate their weights. Unless those were kept, they then hold no values."""

@@ -1,5 +1,11 @@
 """Which kernels a rank takes."""
 
+import sys
+from datetime import timedelta
+from functools import cache
+from importlib import import_module
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -55,6 +61,40 @@ def test_a_gpu_without_them(monkeypatch):
         choose("actor.kernels=transformer_engine")
     with pytest.raises(UserError, match=r"needs GPUs, DeepEP.*actor\.dispatcher=alltoall"):
         choose(*FLEX)
+
+
+def test_a_transformer_engine_that_does_not_load_is_named_and_can_be_done_without(tmp_path, monkeypatch):
+    from megatron_alive.actor import kernels, libraries
+
+    if kernels.HAVE_TE:
+        pytest.skip("Transformer Engine is installed")
+    (tmp_path / "transformer_engine").mkdir()
+    (tmp_path / "transformer_engine/__init__.py").write_text("import ctypes; ctypes.CDLL('libtransformer_engine.so')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(kernels, "load_transformer_engine", cache(libraries.load_transformer_engine.__wrapped__))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    with patch.dict(sys.modules):
+        with pytest.raises(UserError, match=r"does not load: OSError: libtransformer_engine.so.*\n.*kernels=torch"):
+            kernels.choose_kernels(actor_settings(actor_config("unused")), on_gpu=True)
+        with pytest.raises(ImportError):  # which is all that Megatron expects
+            import_module("transformer_engine.pytorch")
+        chosen = kernels.choose_kernels(actor_settings(actor_config("unused", "actor.kernels=torch")), on_gpu=True)
+    assert not chosen.transformer_engine
+
+
+def watch_the_start():
+    from megatron.core import process_groups_config
+
+    from megatron_alive.actor.worker import Worker
+
+    Worker.store_timeout = lambda _: torch.distributed.distributed_c10d._get_default_store().timeout
+    Worker.fallbacks = lambda _: process_groups_config._warned_global_process_group_fallbacks
+
+
+def test_ranks_wait_in_the_store_as_long_as_in_a_collective_and_give_megatron_its_groups(tiny):
+    with ranks(actor_config(tiny("qwen3_moe")), prepare=watch_the_start) as actor:
+        assert actor.ranks._connections.call("store_timeout") == [timedelta(minutes=30)]
+        assert actor.ranks._connections.call("fallbacks") == [set()]
 
 
 def test_torchs_adam_takes_its_fused_step():

@@ -5,11 +5,13 @@ Each test runs on this machine's own device, and again on the simulated GPU, wit
 
 import random
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from megatron_alive.actor.messages import Recomputation
+from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.models.architecture import read_architecture
 from tests.support import reference
 from tests.support.models import VOCABULARY, largest_difference, load_model, response_logprobs, stored_tensors
@@ -242,12 +244,13 @@ def test_the_flex_dispatcher_is_too(run, tiny):
 
 
 @pytest.mark.parametrize("simulated_gpu", [True])
-def test_recomputing_only_some_layers_and_not_the_logits(assert_parity, tiny, monkeypatch, capsys):
-    """Which would fit is a matter of the plan's tests."""
-    monkeypatch.setattr("megatron_alive.driver.actor.choose_recomputation", lambda *_: Recomputation(1, logits=False))
+def test_recomputing_only_some_layers_and_not_the_logits(assert_parity, tiny, monkeypatch):
+    """Which would fit is a matter of the driver's tests."""
+    fit = Mock(side_effect=lambda memory: memory._use([Recomputation(1, logits=False)] * 2))
+    monkeypatch.setattr(TrainerMemory, "fit", lambda memory: fit(memory))
     settings = "actor.recompute=auto", "actor.kernels=torch", *layout(pipeline=2)
     assert_parity(tiny("qwen3_moe", num_hidden_layers=4), "gspo", *settings)
-    assert "Recomputing 2 layer(s) but not the logits, to fit 80 GB." in capsys.readouterr().out
+    assert fit.called
 
 
 def with_long_critiqued_solutions(documents):

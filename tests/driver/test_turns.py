@@ -1,4 +1,4 @@
-"""What two colocated trainers hold at once. NaN on a CPU shows a use in the wrong turn, but not a GPU that is full."""
+"""What colocated trainers hold at once. NaN on a CPU shows a use in the wrong turn, but not a GPU that is full."""
 
 from itertools import product
 from unittest.mock import Mock
@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from megatron_alive.driver.turns import TakingTurns
+from megatron_alive.records.memory import MemoryRecord
 
 NOTHING, WEIGHTS, EVERYTHING = "nothing", "weights", "everything"
 
@@ -33,3 +34,27 @@ def test_a_trainer_that_holds_its_optimizer_has_the_gpu_to_itself(order):
         assert held == [NOTHING, NOTHING]
     assert (WEIGHTS, WEIGHTS) in seen
     assert seen <= {(EVERYTHING, NOTHING), (NOTHING, EVERYTHING), *product((NOTHING, WEIGHTS), repeat=2)}
+
+
+@pytest.mark.parametrize("weights_stay", [True, False])
+def test_after_a_failed_wake_up_beside_the_weights_they_go_in_this_job_and_the_next(tmp_path, weights_stay):
+    def job():
+        policy = Mock(servers=Mock(has_losses=False), memory=Mock(record=MemoryRecord(tmp_path / "memory.json", {})))
+        policy.actor.ranks.make_room.return_value = weights_stay
+        return policy, policy.actor.ranks, TakingTurns([policy], server_memory=0.8)
+
+    policy, ranks, turns = job()
+    turns.give_to_servers(0)
+    turns.give_to_trainer(policy)
+    policy.servers.wake_cache.side_effect = lambda: setattr(policy.servers, "has_losses", True)
+    turns.give_to_servers(1)
+    policy.servers.wake_cache.side_effect = None
+    policy.servers.make_ready.side_effect = lambda: setattr(policy.servers, "has_losses", False)
+    turns.give_to_servers(1)
+    assert ranks.measure_servers.call_count == 1  # A server that failed shows nothing of what it needs.
+    assert ranks.make_room.call_count == (2 if weights_stay else 3)
+
+    policy, ranks, turns = job()
+    turns.give_to_servers(1)
+    assert ranks.make_room.called != weights_stay
+    assert ranks.offload.call_args.kwargs == {"keep_weights": not weights_stay}

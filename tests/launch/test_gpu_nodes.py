@@ -19,6 +19,7 @@ from megatron_alive.base.stop import Stop
 from megatron_alive.config.run_models import POLICY, run_models, served_model
 from megatron_alive.driver import processes
 from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.launch import job, node
 from megatron_alive.launch.cluster import Cluster, place
 from megatron_alive.launch.submission import Submission
@@ -87,6 +88,8 @@ def orders(agents, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(RankConnections, "accept_all", lambda *_, **__: None)
     monkeypatch.setattr(RankConnections, "call", lambda *_: [RankInfo(0, "", {}, 80 * 10**9, 1e15)])
     monkeypatch.setattr(ServerPool, "make_ready", lambda _: None)
+    monkeypatch.setattr(TrainerMemory, "fit", lambda _: None)
+    monkeypatch.setattr(processes, "halt_all", lambda *_: None)
 
     def run(config, placement):
         model = run_models(config)[0] if placement.models[POLICY].trainers else served_model(config)
@@ -111,6 +114,17 @@ def test_eight_gpus_of_one_machine(machine, orders):
     assert trainer["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
     assert trainer["environment"]["OMP_NUM_THREADS"] == "16"  # An offloaded Adam steps on these.
     assert json.loads(option(given["server-3"], "--weight-transfer-config")) == {"backend": "nccl"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tf32_is_off_whatever_the_image_sets(machine, orders, dtype):
+    config = load_config("8x80gb", f"model.dtype={dtype}")
+    given = orders(config, local_placement(config, visible_gpus()))
+    trainer, server = (given[name]["environment"] for name in ("trainer-0", "server-0"))
+    expected = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": None, "TRITON_F32_DEFAULT": None}
+    if dtype == "float32":
+        expected |= {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+    assert all({name: own.get(name) for name in expected} == expected for own in (trainer, server))
 
 
 def test_on_a_shared_gpu_the_server_starts_last_and_gets_files(machine, orders, agents):
@@ -241,7 +255,9 @@ def test_a_colocated_run_on_four_nodes_with_a_second_model_on_the_first(machine,
     }
 
     config = load_config("qwen3-30b-a3b-base-1node")
-    server = orders(config, local_placement(config, visible_gpus()))["server-1"]
+    given = orders(config, local_placement(config, visible_gpus()))
+    assert given["trainer-0"]["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
+    server = given["server-1"]
     assert "--enable-sleep-mode" in server["command"] and "alive_ipc" in option(server, "--weight-transfer-config")
 
 

@@ -1,12 +1,19 @@
 """The agent, with shell commands in place of a server."""
 
 import socket
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from megatron_alive.base.errors import RunError
+from megatron_alive import load_config
+from megatron_alive.base.errors import MustRestart, RunError
+from megatron_alive.base.stop import Stop
+from megatron_alive.driver.processes import Agents
 from megatron_alive.process.agent import Agent, ProcessSpec, local_agent
+from megatron_alive.process.placement import local_placement
+from megatron_alive.records.folder import RunFolder
 from tests.support.command import wait_for
 
 
@@ -48,3 +55,24 @@ def test_a_servers_port_is_kept_for_it_while_it_starts(start):
     with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
         stranger.bind(address)
     socket.create_server(address).close()  # with SO_REUSEADDR, as vLLM binds
+
+
+@pytest.mark.gpu_path
+def test_a_nodes_agent_serves_one_start_after_another_and_each_finds_the_last_one_gone(tmp_path):
+    placement, folder = replace(local_placement(load_config("quickstart"), []), job="7-0-0"), RunFolder(tmp_path)
+
+    def run(error):
+        with suppress(RunError), ExitStack() as stack:
+            spec = ProcessSpec(["env", "--default-signal=TERM", "sleep", "600"])
+            (agent,) = Agents(stack, placement, folder, Stop()).start("trainer", spec, [{}])
+            wait_for(lambda: agent.url)
+            (started,) = [child for child in psutil.Process(node.pid).children() if child.name() != "sh"]
+            if error:
+                raise error
+        return started
+
+    with local_agent(folder.meeting(placement.job) / "trainer-0", placement.host, {}) as node:
+        assert not run(MustRestart()).is_running()
+        last = run(RunError())  # The job ends, and does not wait.
+        wait_for(lambda: not last.is_running())
+        assert not run(None).is_running()

@@ -17,7 +17,8 @@ from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
-from megatron_alive.driver.actor import Actor, fit_recomputation
+from megatron_alive.driver.actor import Actor
+from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.sharing import decide_sharing
@@ -44,10 +45,12 @@ def actor_config(model, *settings):
     return load_config(f"model.path={model}", "model.dtype=float32", "run.replay=unused", *settings)
 
 
-def _rank(environment, address):
+def _rank(environment, address, prepare):
     os.environ.update(environment)
     from megatron_alive.actor.__main__ import main
 
+    if prepare:
+        prepare()
     main(*address)
     os._exit(0)
 
@@ -71,18 +74,19 @@ def start(processes, simulated_gpu):
 
 
 @contextmanager
-def ranks(config, simulated_gpu=False):
-    """On the machine's GPUs if it has any, and otherwise on the CPU, as it is or as a `simulated_gpu`."""
+def loaded_ranks(config, simulated_gpu=False, prepare=None):
+    """On the machine's GPUs if it has any, and otherwise on the CPU, as it is or as a `simulated_gpu`.
+
+    Each rank first calls `prepare`.
+    """
     skip_without_gpus_for(config)
     if simulated_gpu and (GPUS or not TRANSFORMER_ENGINE.exists()):
         pytest.skip("the simulated GPU is for a machine without one, after `make setup`")
     world, folder = config.parallel.processes, Path(config.model.path)
     connections = RankConnections("127.0.0.1", world, 600, Stop())
     shared = ENVIRONMENT | {"ALIVE_KEY": run_key(), "WORLD_SIZE": str(world)}
-    processes = [
-        CONTEXT.Process(target=_rank, args=(shared | {"RANK": str(n), "LOCAL_RANK": str(n)}, connections.address))
-        for n in range(world)
-    ]
+    environments = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(world)]
+    processes = [CONTEXT.Process(target=_rank, args=(own, connections.address, prepare)) for own in environments]
 
     def check():
         assert all(process.is_alive() for process in processes)
@@ -94,10 +98,8 @@ def ranks(config, simulated_gpu=False):
             group = RankGroup(
                 connections, actor_settings(config), read_architecture(folder), folder, Path(scratch, "ranks")
             )
-            fit_recomputation(group, config, read_architecture(folder), decide_sharing(config, on_gpu=True))
-            actor = Actor(group, config.objective, config.optimizer, config.run.steps)
-            actor.pids = [process.pid for process in processes]
-            yield actor
+            group.pids = [process.pid for process in processes]
+            yield group
     finally:
         connections.close()
         for process in processes:
@@ -106,13 +108,26 @@ def ranks(config, simulated_gpu=False):
             process.join()
 
 
-def fork_the_drivers_ranks(monkeypatch, on_simulated_gpu=lambda: False):
+@contextmanager
+def ranks(config, simulated_gpu=False, prepare=None):
+    """Gives an actor with such ranks."""
+    with loaded_ranks(config, simulated_gpu, prepare) as group, tempfile.TemporaryDirectory() as scratch:
+        actor = Actor(group, config.objective, config.optimizer, config.run.steps)
+        actor.pids = group.pids
+        architecture, sharing = read_architecture(Path(config.model.path)), decide_sharing(config, on_gpu=True)
+        actor.memory = TrainerMemory(group, config, architecture, sharing, RunFolder(scratch))
+        if actor.memory.is_automatic:
+            actor.memory.fit()
+        yield actor
+
+
+def fork_the_drivers_ranks(monkeypatch, on_simulated_gpu=lambda: False, prepare=None):
     """Has `alive train` use such ranks, in place of torchrun's."""
 
     @contextmanager
     def running_ranks(inputs, *_):
-        with ranks(inputs.model.config, on_simulated_gpu()) as actor:
-            yield actor.ranks
+        with loaded_ranks(inputs.model.config, on_simulated_gpu(), prepare) as group:
+            yield group
 
     monkeypatch.setattr("megatron_alive.driver.processes.running_ranks", running_ranks)
 

@@ -21,7 +21,7 @@ from tests.support.gpu import deep_ep, flash, kernels
 from tests.support.ranks import TRANSFORMER_ENGINE
 
 # The modules that are told that there is a GPU. torch itself is not.
-OURS = "attention", "kernels", "offloading", "products", "worker"
+OURS = "attention", "kernels", "memory", "offloading", "products", "worker"
 CONVINCED = (
     "megatron.",
     "transformer_engine.",
@@ -57,6 +57,8 @@ overlay = torch_without_cuda(
     get_device_capability=lambda *_: (kernels.H100.major, kernels.H100.minor),
     max_memory_reserved=lambda: 0,
     memory_reserved=lambda: 0,
+    max_memory_allocated=lambda: 0,
+    reset_peak_memory_stats=lambda: None,
     mem_get_info=lambda: (kernels.H100.total_memory,) * 2,
     cudart=lambda: SimpleNamespace(cudaHostRegister=lambda _address, _size, _flags: 0),
 )

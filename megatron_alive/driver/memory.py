@@ -1,0 +1,135 @@
+"""Fits one model's trainer to its GPUs by what they measure, and learns from running short."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megatron_alive.actor.group import RankGroup
+from megatron_alive.actor.messages import Recomputation
+from megatron_alive.base.errors import MustRestart, OutOfMemory, RankError
+from megatron_alive.base.terminal import say
+from megatron_alive.config.layout import stage_layers
+from megatron_alive.config.schema import Config
+from megatron_alive.models.architecture import Architecture
+from megatron_alive.plan.fit import models_on_a_gpu
+from megatron_alive.plan.memory import fixed_recomputation
+from megatron_alive.plan.recomputation import FILLED, choose_recomputation, describe_recomputation
+from megatron_alive.plan.workload import step_workload
+from megatron_alive.process.sharing import Sharing
+from megatron_alive.records.folder import RunFolder
+from megatron_alive.records.memory import MemoryRecord
+
+# A step that fills more of a GPU's room than this has come too near to running out.
+TOO_FULL = 0.95
+NOTHING = Recomputation(layers=0, logits=False)
+
+
+class TrainerMemory:
+    """Only with `actor.recompute=auto`, and only on GPUs, does it change what the ranks recompute."""
+
+    def __init__(
+        self, ranks: RankGroup, config: Config, architecture: Architecture, sharing: Sharing, folder: RunFolder
+    ) -> None:
+        self._ranks = ranks
+        self._config = config
+        self._architecture = architecture
+        self._sharing = sharing
+        self._gpu_bytes = min(rank.gpu_bytes for rank in ranks.info)
+        self.is_automatic = config.actor.recompute == "auto" and self._gpu_bytes > 0
+        self._layers = stage_layers(architecture.layers, config.parallel.pipeline)
+        self._stages = range(config.parallel.pipeline)
+        self.recomputed = [fixed_recomputation(config, architecture, stage) for stage in self._stages]
+        self.record = MemoryRecord(folder.memory, _setup(config, ranks, sharing))
+
+    def fit(self) -> None:
+        """Rehearses full rows, from the estimate's choice on, until each stage keeps as many layers as fit.
+
+        Call it in the trainer's turn, once everything else that shares its GPUs has started.
+        """
+        config, architecture = self._config, self._architecture
+        least = [self.record.least.get(stage, NOTHING) for stage in self._stages]
+        chosen = [
+            _at_least(choose_recomputation(config, architecture, stage, self._sharing, self._gpu_bytes), least[stage])
+            for stage in self._stages
+        ]
+        trainers, _ = models_on_a_gpu(config, self._sharing)
+        if trainers > 1 and not self._sharing.colocated:  # What is free is not for this one alone.
+            least = list(chosen)
+        longest = min(step_workload(config).longest_sequence, architecture.context)
+        tried = None
+        while chosen != tried:
+            tried = list(chosen)
+            self._use(tried)
+            self._ranks.rehearse(longest)
+            uses = self._ranks.memory_use()
+            for stage, use in enumerate(uses):
+                # A layer at a time, so that the room which is left unfilled takes the step that goes too far.
+                if use.filled > FILLED:
+                    chosen[stage] = least[stage] = self._keeping_fewer(stage, by=1)
+                elif tried[stage].layers > least[stage].layers:
+                    chosen[stage] = Recomputation(tried[stage].layers - 1, tried[stage].logits)
+        fullest = max(uses, key=lambda use: use.filled)
+        say(
+            f"Recomputing {describe_recomputation(chosen)}. "
+            f"A full row then peaks at {fullest.peak / 1e9:.1f} of {fullest.room / 1e9:.1f} GB."
+        )
+
+    def after_step(self) -> None:
+        """Has a stage that nearly ran out recompute one more layer, which costs no restart."""
+        if not self.is_automatic:
+            return
+        chosen = list(self.recomputed)
+        for stage, use in enumerate(self._ranks.memory_use()):
+            if use.filled > TOO_FULL and (leaner := self._keeping_fewer(stage, by=1)) != chosen[stage]:
+                chosen[stage] = leaner
+                self.record.recompute_at_least(stage, leaner)
+        if chosen != self.recomputed:
+            self._use(chosen)
+            say(f"That step nearly filled a GPU. Now recomputing {describe_recomputation(chosen)}.")
+
+    @contextmanager
+    def learning_from_running_out(self) -> Iterator[None]:
+        """Turns these ranks' OutOfMemory into MustRestart, once it has noted that more must be recomputed."""
+        try:
+            yield
+        except OutOfMemory as error:
+            if error is not self._ranks.failure:  # It is another model's.
+                raise
+            stage = self._ranks.stage_of(error.rank)
+            present = self.recomputed[stage]
+            kept = self._layers[stage] - present.layers
+            leaner = self._keeping_fewer(stage, by=kept - kept // 2)  # A restart is too costly for small steps.
+            if leaner == present:
+                raise RankError(f"{error} It recomputes all that it can already.") from None
+            if not self.is_automatic:
+                raise RankError(f"{error} Or set actor.recompute=auto.") from None
+            self.record.recompute_at_least(stage, leaner)
+            raise MustRestart(error.event) from None
+
+    def _keeping_fewer(self, stage: int, by: int) -> Recomputation:
+        """Returns what a stage recomputes if it keeps so many layers fewer. With none left, the logits go."""
+        present = self.recomputed[stage]
+        if present.layers < self._layers[stage]:
+            return Recomputation(present.layers + by, present.logits)
+        return Recomputation(present.layers, logits=present.logits or stage == self._stages[-1])
+
+    def _use(self, by_stage: list[Recomputation]) -> None:
+        self.recomputed = by_stage
+        self._ranks.set_recomputation(by_stage)
+
+
+def _at_least(recomputation: Recomputation, least: Recomputation) -> Recomputation:
+    return Recomputation(max(recomputation.layers, least.layers), recomputation.logits or least.logits)
+
+
+def _setup(config: Config, ranks: RankGroup, sharing: Sharing) -> dict[str, object]:
+    """Returns what decides how much memory there is, and what a user would change to need less."""
+    return {
+        "gpus": sorted({rank.gpu_name for rank in ranks.info}),
+        "kernels": ranks.kernels,
+        "model": config.model.path,
+        "parallel": config.parallel.model_dump(),
+        "row_tokens": config.actor.row_tokens,
+        "optimizer_offload": config.optimizer.offload,
+        "colocated": sharing.colocated,
+        "servers_share": sharing.server_memory if sharing.shared_gpus else 0,
+    }
