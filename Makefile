@@ -1,13 +1,17 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup quickstart test test-quick test-extended test-gpu bench lint docs lock
+.PHONY: setup setup-gpu quickstart test test-quick test-extended test-gpu bench lint docs lock
 
 setup: $(READY)
 
-$(READY): requirements.lock pyproject.toml setup.py tools/setup.sh
+$(READY): requirements.lock requirements-gpu.lock pyproject.toml setup.py tools/setup.sh
 	bash tools/setup.sh
 	touch $@
+
+setup-gpu:
+	bash tools/setup.sh --gpu
+	touch $(READY)
 
 quickstart: setup
 	$(BIN)/alive train equations
@@ -62,7 +66,13 @@ lint: setup
 docs: setup
 	$(BIN)/python tools/config_reference.py > docs/configuration.md
 
+COMPILE := $(BIN)/uv pip compile --python-version 3.12 --no-header --no-annotate -q
+
+# requirements-gpu.lock keeps only what it adds to requirements.lock, and the cuBLAS that it replaces.
 lock: setup
-	$(BIN)/uv pip compile pyproject.toml --extra dev --extra bench --python-version 3.12 --no-header --no-annotate -q -o requirements.lock
-	echo nemo-run==0.11.1 leptonai==0.27.3 | tr ' ' '\n' | \
-		$(BIN)/uv pip compile - --python-version 3.12 --no-header --no-annotate -q -o megatron_alive/launch/launcher.lock
+	$(COMPILE) pyproject.toml --extra dev --extra bench -o requirements.lock
+	grep -v '^nvidia-cublas==' requirements.lock > .venv/constraints.txt
+	echo torch | $(COMPILE) --group gpu --constraints .venv/constraints.txt --excludes - --no-build-isolation \
+		-o requirements-gpu.lock
+	grep -vxFf requirements.lock requirements-gpu.lock > .venv/added.txt && mv .venv/added.txt requirements-gpu.lock
+	echo nemo-run==0.11.1 leptonai==0.27.3 | tr ' ' '\n' | $(COMPILE) - -o megatron_alive/launch/launcher.lock
