@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-# The compiler tunes a kernel for the first size that it sees, and an empty micro-batch must not be that.
-FEWEST_ROWS = 256
+# The compiler tunes a kernel for the first size that it sees, and an empty micro-batch must not be that. With
+# fewer rows than twice a GPU's multiprocessors, it would split each row's sums over more kernels.
+FEWEST_ROWS = 384
 
 
 class Fused[**Arguments, Result]:

@@ -74,15 +74,13 @@ def _yarn_ramp(rope: dict[str, Any], size: int) -> Tensor:
 
 @fused(kernels=1)
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    halves = heads.unflatten(-1, (2, -1))
-    turned = halves * cos[..., None, :]
-    turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-1)
-    turned[..., 1, :].addcmul_(halves[..., 0, :], sin)
-    return turned.flatten(-2)
+    # Changing the halves of one result in place would compile to two kernels.
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([(first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)], dim=-1)
 
 
 class _Rotation(torch.autograd.Function):
-    """A rotation's gradient is the opposite rotation, which needs one new tensor where autograd makes a dozen."""
+    """A rotation's gradient is the opposite rotation, which is one kernel where autograd launches a dozen."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
