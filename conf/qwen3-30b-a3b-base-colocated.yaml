@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B-Base on 32 GPUs of 80 GB, all of which generate and then all train. It is on-policy, as the paper is.
-# Each node needs about 235 GB of host memory, by estimate.
+# A node needs about 235 GB of host memory, by an estimate that holds for Transformer Engine's layers and for torch's.
 inherits: qwen3-30b-a3b-base
 parallel: {data: 32}
 rollout: {colocate: true, servers: 8, tensor: 4}

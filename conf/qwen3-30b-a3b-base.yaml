@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B-Base with GSPO, on 32 GPUs of 96 GB: 16 for the actor and 16 for rollouts.
-# Each expert-parallel group stays within one node.
+# Each expert-parallel group stays within one node. That it fits is traced with Transformer Engine's layers.
 inherits: [gpu, base-prompts]
 model:
   path: Qwen/Qwen3-30B-A3B-Base

@@ -14,6 +14,7 @@ from megatron_alive.plan import fit, turns
 from megatron_alive.plan.disk import DiskNeeds, disk_needs
 from megatron_alive.plan.gpus import DEFAULT_GPU, speeds
 from megatron_alive.plan.hours import StepSeconds, hours_basis, hours_range, measured_hours
+from megatron_alive.plan.layers import Layers, planned_layers
 from megatron_alive.plan.memory import RankMemory, largest_rank, parameter_counts, rank_memory, server_memory
 from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.shipped_models import planned_architecture
@@ -34,6 +35,7 @@ class Plan:
     trainer_gpus: int
     server_gpus: int
     longest_sequence: int
+    layers: Layers  # those that the estimates are for
     stages: list[RankMemory]
     recomputed: list[Recomputation]  # by stage
     phases: turns.Phases | None  # with `rollout.colocate`
@@ -77,12 +79,14 @@ def make_plan(config: Config, known_problems: Sequence[str] = (), traced: bool =
     shortfalls: list[str] = []
     if gpu_bytes:
         if sharing.colocated:
-            phases = turns.phases(config, architecture, sharing, largest, _rank_bytes(stages, trace), gpu_bytes)
+            phases = turns.phases(config, architecture, sharing, largest, _rank_bytes(config, stages, trace), gpu_bytes)
             excess: float = phases.update - gpu_bytes
             shortfalls += fit.turn_shortfalls(phases, gpu_bytes)
         else:
             trainers, servers = fit.models_on_a_gpu(config, sharing)
-            excess = trainers * _rank_bytes(stages, trace) + servers * sharing.server_memory * gpu_bytes - gpu_bytes
+            excess = (
+                trainers * _rank_bytes(config, stages, trace) + servers * sharing.server_memory * gpu_bytes - gpu_bytes
+            )
         if excess > 0:
             shortfalls.append(fit.trainer_shortfall(config, architecture, sharing, longest_sequence, excess))
         cache_bytes = fit.cache_bytes(config, architecture, sharing, gpu_bytes)
@@ -112,6 +116,7 @@ def make_plan(config: Config, known_problems: Sequence[str] = (), traced: bool =
         trainer_gpus=trainer_gpus,
         server_gpus=server_gpus,
         longest_sequence=longest_sequence,
+        layers=planned_layers(config),
         stages=stages,
         recomputed=recomputed,
         phases=phases,
@@ -167,11 +172,14 @@ def _trace(config: Config, stages: list[RankMemory], longest_sequence: int) -> T
     return trace_fullest(config, config.model.path, {fullest, last}, max(config.actor.row_tokens, longest_sequence))
 
 
-def _rank_bytes(stages: list[RankMemory], trace: Trace | None) -> int:
+def _rank_bytes(config: Config, stages: list[RankMemory], trace: Trace | None) -> int:
     """Returns the GPU memory of the fullest rank. A trace covers only the update, so weight sync is counted apart."""
+    estimated = max(stage.gpu for stage in stages)
     if trace is None:
-        return max(stage.gpu for stage in stages)
-    return max(trace.peak_bytes + stages[trace.stage].headroom, stages[0].while_publishing)
+        return estimated
+    traced = max(trace.peak_bytes + stages[trace.stage].headroom, stages[0].while_publishing)
+    # A trace of other layers than the run's cannot show that it needs less than the estimate.
+    return traced if trace.layers == planned_layers(config) else max(traced, estimated)
 
 
 def _teacher_calls(config: Config) -> int:

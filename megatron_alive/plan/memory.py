@@ -1,6 +1,6 @@
 """The memory of a rank and of a server. Weights, gradients and optimizer are exact; the rest are estimates.
 
-Activations are counted for torch's kernels, as `alive plan --trace` runs them.
+Activations are counted for the planned layers, as `alive plan --trace` runs them.
 """
 
 import math
@@ -25,11 +25,15 @@ from megatron_alive.models.table import (
     layer_weights,
 )
 from megatron_alive.plan.disk import DTYPE_BYTES
+from megatron_alive.plan.layers import Layers, planned_layers
 
 # CUDA's context, NCCL's buffers, and what the allocator holds unused.
 RESERVE = 3 * 10**9
 # A server's own activations and CUDA graphs.
 SERVER_WORKSPACE = 2 * 10**9
+# Transformer Engine's buffers for cuBLAS: one for dense products, and one for each of the experts' four streams.
+CUBLAS_WORKSPACE = 32 * 2**20
+EXPERT_STREAMS = 4
 # How many times the mean load the busiest rank's experts are assumed to get.
 EXPERT_IMBALANCE = 2
 # As in actor/logprobs.py and checkpoint/hf_writer.py, which a plan does not import, since they load torch.
@@ -275,7 +279,8 @@ def _activations(
     dtype_bytes = DTYPE_BYTES[config.model.dtype]
     layers = stage_layers(architecture.layers, parallel.pipeline)[stage]
     column_bytes = tokens * dtype_bytes // parallel.tensor  # for one element of every token of the row
-    saved, transient = (elements * column_bytes for elements in layer_elements(architecture, expert_load))
+    kind = planned_layers(config)
+    saved, transient = (elements * column_bytes for elements in layer_elements(architecture, kind, expert_load))
     # LoRA's merged weights are saved like activations, and have a gradient while their layer is worked on.
     merged_bytes = stage_elements(config, architecture, stage).merged * dtype_bytes // layers
     saved += merged_bytes
@@ -291,10 +296,22 @@ def _activations(
     if stage == parallel.pipeline - 1:
         last_row = max(last_row, kept + _head_bytes(config, architecture, tokens, recomputation))
     other_rows = parallel.pipeline - stage - 1
-    return other_rows * (inputs + kept) + inputs + last_row
+    lasting = _lasting_bytes(architecture, kind, layers, tokens // parallel.tensor)
+    return other_rows * (inputs + kept) + inputs + last_row + lasting
 
 
-def layer_elements(architecture: Architecture, expert_load: int) -> tuple[int, int]:
+def _lasting_bytes(architecture: Architecture, kind: Layers, layers: int, own_tokens: int) -> int:
+    """Returns what outlasts a pass, even a recomputed one: each layer's map of tokens to experts, and workspaces."""
+    experts = architecture.experts
+    if kind == "torch":  # A flag for each expert, and two int64 for each copy of a token.
+        return layers * own_tokens * (experts + 2 * 8 * architecture.active_experts)
+    if not experts:
+        return CUBLAS_WORKSPACE
+    # A flag and two int32 for each expert.
+    return layers * own_tokens * experts * (1 + 2 * 4) + (1 + EXPERT_STREAMS) * CUBLAS_WORKSPACE
+
+
+def layer_elements(architecture: Architecture, kind: Layers, expert_load: int) -> tuple[int, int]:
     """Returns the elements that a layer saves of each token for the backward pass, and those it holds only briefly."""
     hidden, mlp = architecture.hidden_size, architecture.mlp_size
     queries = architecture.heads * architecture.head_size
@@ -309,7 +326,12 @@ def layer_elements(architecture: Architecture, expert_load: int) -> tuple[int, i
     saved += 3 * architecture.features.shared_size
     # Each copy of a token is saved with its gate and up, and exists three more times in the exchange.
     copies = architecture.active_experts * expert_load
-    return saved + copies * (hidden + 2 * mlp), copies * 3 * hidden
+    saved += copies * (hidden + 2 * mlp)
+    transient = copies * 3 * hidden
+    if kind == "transformer_engine":  # These also save their second product's input, and hold one more copy.
+        saved += copies * mlp
+        transient += copies * hidden
+    return saved, transient
 
 
 def _head_bytes(config: Config, architecture: Architecture, tokens: int, recomputation: Recomputation) -> int:

@@ -5,6 +5,7 @@ import textwrap
 from megatron_alive.config.schema import Config
 from megatron_alive.plan.estimate import Plan
 from megatron_alive.plan.hours import StepSeconds, hours_basis, run_steps
+from megatron_alive.plan.layers import LAYER_NAMES
 from megatron_alive.plan.layouts import Layout
 from megatron_alive.plan.recomputation import describe_recomputation
 from megatron_alive.plan.search import Search
@@ -22,7 +23,7 @@ def describe(config: Config, plan: Plan, has_searched: bool = False) -> str:
     """Returns the plan in sections of labelled lines, and then whether it fits the GPU."""
     sections = {
         config.model.path: _model_rows(config, plan),
-        "The fullest trainer GPU": _trainer_rows(config, plan),
+        f"The fullest trainer GPU, with {LAYER_NAMES[plan.layers]}": _trainer_rows(config, plan),
         "A server's GPU": _server_rows(plan),
         f"A step, with outputs at {config.plan.response_share:.0%} of their limits": _step_rows(plan),
         f"The run of {run_steps(config, plan.tokens):,} steps": _run_rows(config, plan),
@@ -31,7 +32,7 @@ def describe(config: Config, plan: Plan, has_searched: bool = False) -> str:
         sections["The fullest GPU, in each phase of a step"] = _phase_rows(plan.phases)
     if plan.trace:
         title = f"One full row, traced on shapes alone for the {plan.trace.gpu}"
-        sections[title] = _trace_rows(config, plan.trace)
+        sections[title] = _trace_rows(config, plan, plan.trace)
     lines = _section_lines(sections)
     if plan.gpu_bytes:
         verdict = "fits" if plan.fits else "does not fit"
@@ -62,6 +63,7 @@ def describe_search(config: Config, search: Search) -> str:
     }
     lines += _section_lines(sections)
     lines.append("Add a layout's settings after your own, for `alive plan`, `alive train` or `alive launch`.")
+    lines.append(f"The figures are for {LAYER_NAMES[plan.layers]}.")
     if not config.plan.host_memory_gb:
         lines.append("Host memory was not checked. Give a node's with --host-memory.")
     return "\n".join([*lines, *textwrap.wrap(f"* {hours_basis(config)}", PROSE_WIDTH + LABEL_WIDTH)])
@@ -201,13 +203,13 @@ def _hours(config: Config, plan: Plan) -> str:
     return "\n".join([_hours_range(plan.hours_range), *textwrap.wrap(note, PROSE_WIDTH)])
 
 
-def _trace_rows(config: Config, trace: Trace) -> dict[str, str]:
+def _trace_rows(config: Config, plan: Plan, trace: Trace) -> dict[str, str]:
     update = f"{trace.update_seconds:.2f} s, to sum the gradients and step"
     if config.optimizer.offload:
         update += ", without Adam's own time on the host"
     kernels = trace.kernels
-    if config.actor.kernels != "torch":
-        kernels += "; Transformer Engine's, which a run takes where they are installed, cannot be traced"
+    if trace.layers != plan.layers:
+        kernels += "\nThe run's are Transformer Engine's, whose Python is not here. `make setup` fetches it."
     return {
         "kernels": kernels,
         "rank": f"the first of pipeline stage {trace.stage + 1} of {config.parallel.pipeline}",

@@ -8,6 +8,7 @@ from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import weights_per_token
 from megatron_alive.plan.disk import DTYPE_BYTES
 from megatron_alive.plan.gpus import Speeds
+from megatron_alive.plan.layers import planned_layers
 from megatron_alive.plan.memory import FLOAT32_BYTES, fullest_stages, layer_elements, stage_elements
 from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.workload import Workload
@@ -88,7 +89,8 @@ def _layer_seconds(
     attention_passes = passes - BACKWARD_PASSES + ATTENTION_BACKWARD_PASSES
     attention = attention_passes * 4 * query_width * keys * own_tokens / speeds.attention
 
-    activation_bytes = sum(layer_elements(architecture, expert_load=1)) * DTYPE_BYTES[config.model.dtype]
+    elements = layer_elements(architecture, planned_layers(config), expert_load=1)
+    activation_bytes = sum(elements) * DTYPE_BYTES[config.model.dtype]
     elementwise = passes * ACTIVATION_MOVES * activation_bytes * own_tokens / speeds.memory
     return products + attention + elementwise + passes * LAYER_LAUNCHES * speeds.launch_seconds
 

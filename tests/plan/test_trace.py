@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_alive import load_config
 from megatron_alive.base.errors import RunError
 from megatron_alive.config.gpus import CARDS
-from megatron_alive.plan import trace
+from megatron_alive.plan import layers, trace
 from megatron_alive.plan.gpus import H100, speeds
 from megatron_alive.plan.tracing.device import HostTensorError, ShapesOnlyGpu
 from megatron_alive.plan.tracing.rank import full_row
@@ -17,6 +17,7 @@ from tests.support.configs import sizes
 from tests.support.ranks import layout
 
 SMALL = sizes("qwen3_moe", 3, 512, 8, 2, 0, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=256)
+ENGINE = "actor.kernels=transformer_engine"
 
 
 @pytest.fixture
@@ -97,11 +98,12 @@ def test_the_traced_row_is_full(tokens, tensor):
 
 
 @pytest.mark.slow
-def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by_hand(plan):
+@pytest.mark.parametrize("kernels", ["torch", "transformer_engine"])
+def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by_hand(plan, kernels):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model = sizes("qwen3", 2, 512, 8, 2, 1024, vocab_size=4096)
-    found = plan("gpu", "actor.recompute=false", "--trace", "--json", model=model)["trace"]
+    found = plan("gpu", "actor.recompute=false", f"actor.kernels={kernels}", "--trace", "--json", model=model)["trace"]
     row = full_row(load_config("gpu", "model.path=unused"), 8192)
     with torch.device("meta"):
         plain = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model))
@@ -110,7 +112,7 @@ def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     attention = 2 * 3.5 * 4 * 8 * 128 * float((row.positions + 1).sum())
     assert found["flops"] == pytest.approx(products + attention, rel=1e-6)
-    assert (found["tokens"], found["exchange_seconds"]) == (8192, 0)
+    assert (found["layers"], found["tokens"], found["exchange_seconds"]) == (kernels, 8192, 0)
     assert products / 700e12 + attention / 400e12 < found["seconds"]
 
 
@@ -121,7 +123,7 @@ def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by
         [*layout(tensor=2, pipeline=2, data=8, expert=16), "objective.algorithm=gspo", "objective.load_balancing=0.1"],
         ["optimizer.offload=true", "objective.solver_kl=0.1", "actor.freeze_router=true"],
         ["plan.response_share=0.01", "actor.compile=false", "actor.recompute=true"],
-        [*layout(tensor=2, expert=2), "lora.rank=16", "objective.solver_kl=0.1", "model.float32_head=true"],
+        [*layout(tensor=2, expert=2), "lora.rank=16", "objective.solver_kl=0.1", "model.float32_head=true", ENGINE],
         [*layout(pipeline=3), "model.dtype=float32", "actor.recompute=false", "actor.kernels=torch"],
     ],
 )
@@ -144,9 +146,11 @@ def test_latent_attention_a_shared_expert_and_a_dense_layer_are_traced(plan):
 
 
 @pytest.mark.slow
-def test_it_says_what_it_traced(plan):
+def test_without_transformer_engines_python_it_traces_torchs_layers_and_says_so(plan, monkeypatch):
+    monkeypatch.setattr(trace, "transformer_engine_folder", lambda: None)
     text = plan("qwen3-30b-a3b-base", "--trace", "--gpu", "h100", model=SMALL)
-    assert "torch's layers, torch.compile, AdamW; Transformer Engine's" in text
+    assert "The fullest trainer GPU, with Transformer Engine's layers" in text
+    assert "torch's layers, torch.compile, AdamW\n" in text and "whose Python is not here" in text
     assert "recomputing 0 layer(s) but not the logits" in text
     assert "traced on shapes alone for the h100" in text
     assert "By the trace and the headroom it fits" in text
@@ -172,8 +176,34 @@ def test_a_trainer_that_leaves_a_tensor_on_the_host_fails_the_trace(tmp_path, mo
         trace.trace_fullest(load_config("gpu", "model.path=unused"), tmp_path, [0], 1024)
 
 
+def small_trace(kind):
+    return trace.Trace("h20", "", 0, 1, 1, 1, 1, 1.0, 1.0, 1.0, peak_bytes=30 * 10**9, layers=kind)
+
+
+@pytest.mark.parametrize(("kind", "fits"), [("transformer_engine", True), ("torch", False)])
+def test_only_a_trace_of_the_runs_own_layers_overrules_the_estimate(plan, monkeypatch, kind, fits):
+    monkeypatch.setattr("megatron_alive.plan.estimate.trace_fullest", lambda *_: small_trace(kind))
+    settings = "qwen3-30b-a3b-base", "actor.recompute=false", "--json"
+    assert not plan(*settings)["fits"]
+    assert plan(*settings, "--trace")["fits"] is fits
+
+
+def test_auto_plans_for_transformer_engine_only_where_it_is_installed(monkeypatch, tmp_path):
+    """The test's package stands for an installed one, and would fail if it were imported."""
+    package = tmp_path / "packages" / "transformer_engine"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise RuntimeError")
+    monkeypatch.setattr(layers, "_installed_folder", layers._installed_folder.__wrapped__)
+    monkeypatch.setattr("sys.path", [])
+    assert layers.planned_layers(load_config("qwen3-8b")) == "torch"
+
+    monkeypatch.setattr("sys.path", [str(package.parent)])
+    assert layers.planned_layers(load_config("qwen3-8b")) == "transformer_engine"
+    assert layers.planned_layers(load_config("qwen3-8b", "actor.kernels=torch")) == "torch"
+    assert layers.transformer_engine_folder() == package.parent
+
+
 @pytest.mark.parametrize(("bucket_mb", "fits"), [(512, True), (50_000, False)])
 def test_with_a_trace_the_verdict_still_counts_publishing(plan, monkeypatch, bucket_mb, fits):
-    small = trace.Trace("h20", "torch's layers", 0, 1, 1, 1, 1, 1.0, 1.0, 1.0, peak_bytes=60 * 10**9)
-    monkeypatch.setattr("megatron_alive.plan.estimate.trace_fullest", lambda *_: small)
+    monkeypatch.setattr("megatron_alive.plan.estimate.trace_fullest", lambda *_: small_trace("transformer_engine"))
     assert plan("qwen3-30b-a3b-base", f"rollout.bucket_mb={bucket_mb}", "--trace", "--json")["fits"] is fits

@@ -1,4 +1,4 @@
-"""Every shipped GPU recipe, traced at its model's full size."""
+"""Every shipped GPU recipe, traced at its model's full size, with the layers that it asks for."""
 
 import json
 from pathlib import Path
@@ -41,6 +41,8 @@ def test_it_passes_the_trace_fits_its_gpu_and_is_within_15_percent_of_the_quick_
     stage = result["stages"][trace["stage"]]
     held = stage["weights"] + stage["gradients"] + stage["optimizer"]
     assert result["fits"] and trace["peak_bytes"] + stage["headroom"] < result["gpu_bytes"]
+    assert trace["layers"] == result["layers"]
+    assert config.actor.kernels in ("auto", trace["layers"])
     assert trace["tokens"] == config.actor.row_tokens
     assert stage["activations"] == pytest.approx(trace["peak_bytes"] - held, rel=0.15)
     assert all(trace[key] > 0 for key in ("flops", "launches", "seconds"))
@@ -67,9 +69,9 @@ def test_those_sizes_are_the_real_configs(shared_data, tmp_path, name, file):
 
 
 @pytest.mark.slow
-def test_the_30b_keeps_its_modelled_speed_launches_and_waits(plan):
+def test_on_torchs_layers_the_30b_keeps_its_modelled_speed_launches_and_waits(plan):
     model = MODELS["Qwen/Qwen3-30B-A3B-Base"][0]
-    result = plan("qwen3-30b-a3b-base", "--gpu", "h100", "--trace", "--json", model=model)
+    result = plan("qwen3-30b-a3b-base", "actor.kernels=torch", "--gpu", "h100", "--trace", "--json", model=model)
     trace = result["trace"]
     assert result["fits"]
     assert trace["tokens"] / trace["seconds"] >= 13_000

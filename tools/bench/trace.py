@@ -51,5 +51,5 @@ def measure(scratch: Path) -> Iterator[Figure]:
     yield Figure("A row's traced time", [traced.seconds / real for real in per_row], "{:.2f}×", details=details)
     details = f"traced {traced.update_seconds:.4f} s, measured {rest:.4f} s"
     yield Figure("The optimizer's traced time", [traced.update_seconds / rest], "{:.2f}×", details=details)
-    details = f"traced {traced.peak_bytes / 1e9:.2f} GB, allocated {peak / 1e9:.2f} GB"
+    details = f"traced {traced.peak_bytes / 1e9:.2f} GB with {traced.kernels}, allocated {peak / 1e9:.2f} GB"
     yield Figure("The traced peak of memory", [traced.peak_bytes / peak], "{:.3f}×", details=details)

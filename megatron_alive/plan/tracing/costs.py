@@ -43,14 +43,20 @@ def kernel_cost(
     if name in PRODUCTS:
         left, right = [tensor for tensor in inputs if tensor.is_floating_point()][-2:]
         flops = 2 * left.numel() * right.shape[-1]
-        if left.dtype == torch.float32:
-            rate = speeds.float32_products
+        rate = product_rate(left.dtype, speeds)
     elif name in ATTENTION_PASSES:
         _, heads, head_size = inputs[0].shape
         flops = ATTENTION_PASSES[name] * 4 * heads * head_size * _attended_pairs(arguments, inputs, value_of)
         rate = speeds.attention
-    memory_seconds = _bytes_moved(name, inputs, outputs) / speeds.memory
-    return flops, max(memory_seconds, flops / rate, speeds.launch_seconds)
+    return flops, kernel_seconds(_bytes_moved(name, inputs, outputs), flops / rate, speeds)
+
+
+def kernel_seconds(bytes_moved: int, arithmetic_seconds: float, speeds: Speeds) -> float:
+    return max(bytes_moved / speeds.memory, arithmetic_seconds, speeds.launch_seconds)
+
+
+def product_rate(dtype: torch.dtype, speeds: Speeds) -> float:
+    return speeds.float32_products if dtype == torch.float32 else speeds.products
 
 
 def _bytes_moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:

@@ -12,11 +12,18 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import FakeWork
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from megatron_alive.base.errors import RunError
 from megatron_alive.plan.gpus import Speeds
-from megatron_alive.plan.tracing.costs import PRODUCTS, Costs, collective_seconds, kernel_cost
+from megatron_alive.plan.tracing.costs import (
+    PRODUCTS,
+    Costs,
+    collective_seconds,
+    kernel_cost,
+    kernel_seconds,
+    product_rate,
+)
 
 ALLOCATION_BYTES = 512  # CUDA's allocator rounds up to this
 TRANSFERS = ("_to_copy", "copy_")
@@ -57,6 +64,8 @@ class ShapesOnlyGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
+        if operation.is_view and arguments[0].is_meta:  # Most operations are these, which cost nothing.
+            return operation(*arguments, **options)
         name = operation.overloadpacket.__name__
         if self._is_in_fused_function:
             if name in PRODUCTS:
@@ -95,7 +104,7 @@ class ShapesOnlyGpu(TorchDispatchMode):
             result = inputs[0].new_empty(min_length)
         else:
             result = operation(*arguments, **options)
-        outputs = [] if operation.is_view else _tensors([result])
+        outputs = _tensors([result])
         are_new = [self._allocate(tensor) for tensor in outputs]
         if (any(are_new) or operation._schema.is_mutable) and "empty" not in name:
             self.launch(name, arguments, on_gpu, outputs)
@@ -106,10 +115,8 @@ class ShapesOnlyGpu(TorchDispatchMode):
 
         What it computes on the way takes no memory. It may not multiply matrices, which no compiler makes free.
         """
-        inputs = _tensors(list(arguments))
-        for tensor in inputs:
-            if not tensor.is_meta:
-                raise _left_on_the_host(function.__name__, tensor)
+        inputs = _tensors(arguments)
+        _require_on_gpu(function.__name__, inputs)
         versions = [tensor._version for tensor in inputs]
         self._is_in_fused_function = True
         try:
@@ -127,7 +134,20 @@ class ShapesOnlyGpu(TorchDispatchMode):
 
     def launch(self, name: str, arguments: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Adds one kernel to the costs."""
-        flops, seconds = kernel_cost(name, arguments, inputs, outputs, self._value_of, self._speeds)
+        self._charge(*kernel_cost(name, arguments, inputs, outputs, self._value_of, self._speeds))
+
+    def launch_compiled(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Adds a library's kernel that reads each input and writes each output once."""
+        _require_on_gpu("a compiled kernel", inputs)
+        self.launch("compiled", (), inputs, outputs)
+
+    def launch_product(self, factors: list[Tensor], flops: int, result_bytes: int) -> None:
+        """Adds a library's matrix product."""
+        _require_on_gpu("a matrix product", factors)
+        moved = sum(factor.nbytes for factor in factors) + result_bytes
+        self._charge(flops, kernel_seconds(moved, flops / product_rate(factors[0].dtype, self._speeds), self._speeds))
+
+    def _charge(self, flops: float, seconds: float) -> None:
         self.costs.flops += flops
         self.costs.seconds += seconds
         self.costs.launches += 1
@@ -193,8 +213,21 @@ class ShapesOnlyGpu(TorchDispatchMode):
         return tree_map_only(Tensor, lambda tensor: self.hollow(tensor.shape, tensor.dtype), result)
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    """Returns the tensors in nested lists and tuples. torch's `tree_leaves` would take a tenth of a trace's time."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += _tensors(value)
+    return tensors
+
+
+def _require_on_gpu(operation: str, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_meta:
+            raise _left_on_the_host(operation, tensor)
 
 
 def _left_on_the_host(operation: Any, tensor: Tensor) -> HostTensorError:

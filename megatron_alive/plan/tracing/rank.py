@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
-from megatron_alive.actor.cpu import Inert, adapt_megatron, claim_cuda, torch_without_cuda
+from megatron_alive.actor.cpu import Inert, adapt_megatron, claim_cuda, give_torch, torch_without_cuda
 from megatron_alive.actor.fusion import Fused
 from megatron_alive.actor.messages import Update
 from megatron_alive.actor.packing import Row, pack
@@ -30,9 +31,12 @@ from megatron_alive.plan.shipped_models import planned_architecture
 from megatron_alive.plan.trace import Trace
 from megatron_alive.plan.tracing.costs import Costs
 from megatron_alive.plan.tracing.device import ShapesOnlyGpu
+from megatron_alive.plan.tracing.engine import trace_transformer_engine
+from megatron_alive.plan.tracing.libraries import H100
 from megatron_alive.selfplay.lengths import rough_template_tokens
 
-# Megatron takes these where it finds them, but their compiled kernels need real memory.
+# Megatron takes these where it finds them, but their compiled kernels need real memory. A trace with Transformer
+# Engine's layers imports its Python again, over stand-ins.
 UNTRACEABLE = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda", "flashinfer")
 
 
@@ -58,7 +62,7 @@ def full_row(config: Config, tokens: int) -> Row:
 
 
 def _simulate_gpu(gpu: ShapesOnlyGpu, routed_tokens: int) -> None:
-    """Makes Megatron and our layers take their GPU branches, with tokens spread evenly over the experts."""
+    """Makes the libraries and our layers take their GPU branches, with tokens spread evenly over the experts."""
     from megatron.core.transformer.moe import token_dispatcher
 
     class Stream(Inert):
@@ -81,13 +85,21 @@ def _simulate_gpu(gpu: ShapesOnlyGpu, routed_tokens: int) -> None:
 
     dist.all_gather_object = all_gather_object  # type: ignore[assignment]
     streams = dict.fromkeys(("Stream", "Event", "current_stream"), Stream)
-    overlay = torch_without_cuda("meta", synchronize=gpu.synchronize, **streams)
+    overlay = torch_without_cuda(
+        "meta",
+        synchronize=gpu.synchronize,
+        is_available=lambda: True,
+        get_device_properties=lambda *_: H100,
+        get_device_capability=lambda *_: (H100.major, H100.minor),
+        **streams,
+    )
     tensor = overlay.tensor
     # Megatron makes a tensor from a list of gradients' norms. torch reads each back, in a way that no mode sees.
     vars(overlay)["tensor"] = lambda data, **options: tensor(tree_map_only(Tensor, Tensor.item, data), **options)
     adapt_megatron(overlay)
+    give_torch(overlay, "transformer_engine.")
     token_dispatcher.maybe_move_tensor_to_cpu = even_counts
-    claim_cuda(lambda tensor: tensor.is_meta, "megatron.", "megatron_alive.")
+    claim_cuda(lambda tensor: tensor.is_meta, "megatron.", "megatron_alive.", "transformer_engine.")
     torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
 
 
@@ -98,12 +110,13 @@ def _price_fused_functions(gpu: ShapesOnlyGpu) -> None:
     Fused.run_compiled = run_compiled  # type: ignore[method-assign, assignment]
 
 
-def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: int, gpu_name: str) -> Trace:
-    """Traces the first rank of a pipeline stage, through an update of as many rows as it has in flight at once."""
-    from megatron_alive.actor.kernels import Kernels
-    from megatron_alive.actor.trainer import Trainer
-    from megatron_alive.actor.worker import form_groups
+def trace_rank(
+    config: Config, architecture: Architecture, stage: int, tokens: int, gpu_name: str, engine: Path | None
+) -> Trace:
+    """Traces the first rank of a pipeline stage, through an update of as many rows as it has in flight at once.
 
+    It has Transformer Engine's layers if `engine` is the folder with their Python, and Apex as the image does.
+    """
     parallel = config.parallel
     row = full_row(config, tokens)
     rows = parallel.pipeline - stage
@@ -111,13 +124,25 @@ def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: i
     gpu = ShapesOnlyGpu(
         speeds(gpu_name, config.plan.gpus_per_node), received_shape=(own_tokens, 1, architecture.hidden_size)
     )
+    if engine:
+        trace_transformer_engine(engine, gpu)
+    # These import Megatron, which looks for Transformer Engine once.
+    from megatron_alive.actor.kernels import Kernels
+    from megatron_alive.actor.trainer import Trainer
+    from megatron_alive.actor.worker import form_groups
+
     rank = stage * parallel.tensor * parallel.data
     dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=parallel.processes, store=FakeStore())
     _simulate_gpu(gpu, own_tokens * architecture.active_experts)
     form_groups(parallel)
     _price_fused_functions(gpu)
     settings = actor_settings(config)
-    kernels = Kernels(compiled=settings.compiles(on_gpu=True), grouped_products=find_card(gpu_name).has_grouped_kernel)
+    kernels = Kernels(
+        transformer_engine=bool(engine),
+        apex=bool(engine),
+        compiled=settings.compiles(on_gpu=True),
+        grouped_products=find_card(gpu_name).has_grouped_kernel,
+    )
     row_costs, update_costs = Costs(), Costs()
 
     def charging(costs: Costs, work: Callable[..., object]) -> Callable[..., None]:
@@ -161,6 +186,7 @@ def trace_rank(config: Config, architecture: Architecture, stage: int, tokens: i
         exchange_seconds=row_costs.exchange_seconds / rows,
         update_seconds=update_costs.seconds + update_costs.exchange_seconds,
         peak_bytes=gpu.peak_bytes,
+        layers="transformer_engine" if engine else "torch",
     )
 
 
@@ -169,8 +195,9 @@ def main() -> None:
     request = json.load(sys.stdin)
     config = Config(**request["config"])
     architecture = planned_architecture(request["model"])
+    engine = Path(request["engine"]) if request["engine"] else None
     with redirect_stdout(sys.stderr):
-        trace = trace_rank(config, architecture, request["stage"], request["tokens"], request["gpu"])
+        trace = trace_rank(config, architecture, request["stage"], request["tokens"], request["gpu"], engine)
     print(json.dumps(asdict(trace)), flush=True)
     os._exit(0)  # Freeing every tensor one by one takes seconds.
 

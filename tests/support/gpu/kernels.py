@@ -1,20 +1,9 @@
 """Transformer Engine's and Apex's compiled kernels, in torch. Any that is not written here raises when it is called."""
 
-import sys
-from enum import IntEnum
-from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
-from unittest.mock import MagicMock
-
 import torch
 
-DType = IntEnum(
-    "DType",
-    "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat8E8M0 kFloat4E2M1 kFloat8UE5M3",
-    start=0,
-)
-DTYPES = {DType.kFloat32: torch.float32, DType.kBFloat16: torch.bfloat16}
-NVTE_Fused_Attn_Backend = IntEnum("NVTE_Fused_Attn_Backend", "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8")
+from megatron_alive.plan.tracing import libraries
+from megatron_alive.plan.tracing.libraries import DTYPES, H100  # noqa: F401 (the simulated GPU is one too)
 
 
 def _product(a, transpose_a, b, transpose_b):
@@ -146,68 +135,16 @@ def sort_chunks_by_map(inputs, row_id_map, probabilities, _tokens, _width, is_fo
 
 TRITON = make_row_id_map, permute_with_mask_map, unpermute_with_mask_map, make_chunk_sort_map, sort_chunks_by_map
 COMPILED = (
-    DType, NVTE_Fused_Attn_Backend, generic_gemm, te_general_grouped_gemm, rmsnorm_fwd, rmsnorm_bwd,
+    generic_gemm, te_general_grouped_gemm, rmsnorm_fwd, rmsnorm_bwd,
     multi_tensor_adam, multi_tensor_scale, multi_tensor_l2norm,
 )  # fmt: skip
 
 
-class _Absent(type):
-    """A kernel, class or enumeration that Transformer Engine's Python names, but our layers should never use."""
-
-    def __getattr__(cls, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return hash(name) % 2**16
-
-    def __call__(cls, *_, **__):
-        raise NotImplementedError(f"transformer_engine_torch.{cls.__name__} has no stand-in")
-
-
-def _module(name, **names):
-    module = sys.modules[name] = ModuleType(name)
-    vars(module).update(names, __spec__=ModuleSpec(name, None))
-    return module
-
-
 def import_transformer_engine(folder):
     """Its real Python, from `folder`, over these kernels."""
-    compiled = _module(
-        "transformer_engine_torch",
-        **{kernel.__name__: kernel for kernel in COMPILED},
-        multi_tensor_scale_tensor=multi_tensor_scale,
-        get_num_cublas_streams=lambda: 1,
-        get_cudnn_version=lambda: 91900,
-        get_cublasLt_version=lambda: 130100,
-        **{name: _Absent(name, (), {}) for name in ("layernorm_fwd", "layernorm_bwd")},  # taken by `import *`
-    )
+    libraries.import_transformer_engine(folder, COMPILED)
+    import fused_weight_gradient_mlp_cuda as apex
+    from transformer_engine.pytorch.triton import permutation
 
-    def absent(name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return vars(compiled).setdefault(name, _Absent(name, (), {}))
-
-    compiled.__getattr__ = absent
-    _module("fused_weight_gradient_mlp_cuda", wgrad_gemm_accum_fp32=wgrad_gemm_accum_fp32)
-    for name in ("onnx", "onnxscript"):  # only for exporting
-        sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None))
-    sys.modules["transformer_engine.jax"] = None
-
-    def load_framework_extension(_framework):
-        pass
-
-    # The package would look for its shared libraries while it is imported, so its `common` is imported apart first.
-    sys.path.append(str(folder))
-    _module("transformer_engine", __path__=[str(folder / "transformer_engine")])
-    import transformer_engine.common as common
-
-    common.load_framework_extension = load_framework_extension
-    del sys.modules["transformer_engine"]
-    import transformer_engine.pytorch.triton.permutation as permutation
-
-    sys.modules["transformer_engine"].common = common
+    apex.wgrad_gemm_accum_fp32 = wgrad_gemm_accum_fp32
     vars(permutation).update({kernel.__name__: kernel for kernel in TRITON})
-
-
-H100 = SimpleNamespace(
-    name="NVIDIA H100 80GB HBM3", total_memory=80 * 10**9, major=9, minor=0, multi_processor_count=132
-)
