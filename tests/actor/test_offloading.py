@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_alive.actor.messages import Recomputation
 from megatron_alive.actor.offloading import Offloading
 from megatron_alive.objective.samples import Sample
 from megatron_alive.rollout.request import Destination
@@ -95,6 +96,7 @@ def test_an_offloaded_rank_keeps_only_its_weights_and_its_bucket(tiny, tmp_path,
 def test_on_a_cpu_what_is_offloaded_is_poisoned(tiny, tmp_path):
     steps = reference.write_steps(tmp_path, [reference.make_samples(0, documents=2)])
     with ranks(actor_config(tiny("qwen3"))) as actor:
+        actor.ranks.set_recomputation([Recomputation(0, logits=False)])  # Neither this nor measuring may ask CUDA.
         actor.ranks.make_room(0.1)
         actor.ranks.measure_servers()
         assert all(tensor.isnan().all() for tensor in stored_tensors(export(actor, tmp_path / "away")).values())
