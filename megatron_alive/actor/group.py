@@ -52,6 +52,10 @@ class RankGroup:
     def set_recomputation(self, by_stage: list[Recomputation]) -> None:
         self._connections.call("set_recomputation", by_stage)
 
+    def set_row_tokens(self, tokens: int) -> None:
+        """Rows are packed here, so the ranks need not be told."""
+        self._settings = replace(self._settings, row_tokens=tokens)
+
     def rehearse(self, longest_sequence: int) -> None:
         """Takes the largest rows that a step can have through both passes, and changes nothing."""
         self._connections.call("rehearse", fullest_update(self._settings, self._architecture, longest_sequence))

@@ -25,6 +25,8 @@ def forget_peak() -> None:
 
 def shortage_in(error: BaseException) -> str | None:
     """Returns the line in which this error says that the GPU's memory ran out, if it does."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return str(error).partition("\n")[0] or type(error).__name__
     return next((line for line in str(error).splitlines() if OUT_OF_MEMORY.search(line)), None)
 
 

@@ -41,7 +41,7 @@ class OutOfMemory(RankError):
 
 
 class MustRestart(RankError):
-    """The ranks ran out of memory, and new ones will recompute more. A training run starts those by itself."""
+    """The ranks ran out of memory, and new ones will need less. A training run starts those by itself."""
 
 
 class DiskFullError(RunError):

@@ -20,6 +20,8 @@ from megatron_alive.records.memory import MemoryRecord
 
 # A step that fills more of a GPU's room than this has come too near to running out.
 TOO_FULL = 0.95
+# Once everything is recomputed, the rows are halved so many times.
+MOST_HALVINGS = 2
 NOTHING = Recomputation(layers=0, logits=False)
 
 
@@ -39,6 +41,10 @@ class TrainerMemory:
         self._stages = range(config.parallel.pipeline)
         self.recomputed = [fixed_recomputation(config, architecture, stage) for stage in self._stages]
         self.record = MemoryRecord(folder.memory, _setup(config, ranks, sharing))
+        if config.actor.recompute == "auto" and self.record.row_halvings:
+            row_tokens = max(1, config.actor.row_tokens // 2**self.record.row_halvings)
+            ranks.set_row_tokens(row_tokens)
+            say(f"Packing rows of {row_tokens:,} tokens, since longer ones ran out of memory.")
 
     def fit(self) -> None:
         """Rehearses full rows, from the estimate's choice on, until each stage keeps as many layers as fit.
@@ -88,7 +94,7 @@ class TrainerMemory:
 
     @contextmanager
     def learning_from_running_out(self) -> Iterator[None]:
-        """Turns these ranks' OutOfMemory into MustRestart, once it has noted that more must be recomputed."""
+        """Turns these ranks' OutOfMemory into MustRestart, once it has noted how they can need less."""
         try:
             yield
         except OutOfMemory as error:
@@ -98,11 +104,14 @@ class TrainerMemory:
             present = self.recomputed[stage]
             kept = self._layers[stage] - present.layers
             leaner = self._keeping_fewer(stage, by=kept - kept // 2)  # A restart is too costly for small steps.
-            if leaner == present:
-                raise RankError(f"{error} It recomputes all that it can already.") from None
-            if not self.is_automatic:
+            if self._config.actor.recompute != "auto":
                 raise RankError(f"{error} Or set actor.recompute=auto.") from None
-            self.record.recompute_at_least(stage, leaner)
+            if leaner != present:
+                self.record.recompute_at_least(stage, leaner)
+            elif self.record.row_halvings < MOST_HALVINGS:
+                self.record.halve_rows()
+            else:
+                raise RankError(f"{error} It recomputes all that it can already, in shorter rows.") from None
             raise MustRestart(error.event) from None
 
     def _keeping_fewer(self, stage: int, by: int) -> Recomputation:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from megatron_alive.base.errors import RankError, RunError, ServerError
+from megatron_alive.base.intervals import in_words
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import in_thread
 from megatron_alive.base.terminal import say
@@ -17,7 +18,6 @@ from megatron_alive.driver.policies import Policies
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.evaluation.evaluator import Answer, Evaluator, summarise
 from megatron_alive.evaluation.results import CHANGE, difference
-from megatron_alive.evaluation.statistics import in_words
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.recorder import Recorder
 

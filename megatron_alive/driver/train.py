@@ -83,13 +83,13 @@ def train_at(placement: Placement | None, config: Config, known_problems: Sequen
 
 
 def _train_despite_running_out(inputs: Inputs, placement: Placement, folder: RunFolder, stop: Stop) -> int | None:
-    """Starts all processes again after a rank has run out of memory, for as long as more can be recomputed."""
+    """Starts all processes again after a rank has run out of memory, for as long as they can do with less."""
     while True:
         try:
             return _train(inputs, placement, folder, stop)
         except MustRestart as error:
             origin = f"after step {folder.saved_step()}" if folder.saved_step() else "from the start"
-            warn(f"{error}\nRestarting the run's processes, to go on {origin} with more recomputation.")
+            warn(f"{error}\nRestarting the run's processes, to go on {origin} in less memory.")
             stop.check()
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from tqdm import tqdm
 
 from megatron_alive.base.atomic import write_atomically
+from megatron_alive.base.intervals import accuracy
 from megatron_alive.base.json_files import encode_lines, read_lines
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import gather_all, run_with_checks
 from megatron_alive.evaluation.eval_set import EvalSet, Question
-from megatron_alive.evaluation.statistics import accuracy
 from megatron_alive.objective.samples import Ids
 from megatron_alive.rollout.client import CompletionsClient, requests_per_server
 from megatron_alive.rollout.request import Affinity, Request

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from megatron_alive.base.intervals import in_words, paired_difference
 from megatron_alive.base.terminal import text_table
 from megatron_alive.evaluation.benchmarks import BENCHMARKS
 from megatron_alive.evaluation.evaluator import Answer, question_scores, summarise
 from megatron_alive.evaluation.folder import BASE, MODEL
-from megatron_alive.evaluation.statistics import in_words, paired_difference
 
 CHANGE = "{mean:+.1%} ({low:+.1%} to {high:+.1%})"
 

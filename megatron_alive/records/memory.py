@@ -22,6 +22,11 @@ class MemoryRecord:
         # By pipeline stage, the least that it may recompute.
         self.least = {int(stage): Recomputation(**own) for stage, own in saved.get("least_recomputed", {}).items()}
         self.weights_may_stay: bool = saved.get("weights_may_stay", True)  # on the GPUs, beside colocated servers
+        self.row_halvings: int = saved.get("row_halvings", 0)
+
+    def halve_rows(self) -> None:
+        self.row_halvings += 1
+        self._write()
 
     def recompute_at_least(self, stage: int, recomputation: Recomputation) -> None:
         self.least[stage] = recomputation
@@ -33,5 +38,10 @@ class MemoryRecord:
 
     def _write(self) -> None:
         least = {stage: asdict(own) for stage, own in self.least.items()}
-        content = {"setup": self._setup, "least_recomputed": least, "weights_may_stay": self.weights_may_stay}
+        content: dict[str, Any] = {
+            "setup": self._setup,
+            "least_recomputed": least,
+            "weights_may_stay": self.weights_may_stay,
+        }
+        content["row_halvings"] = self.row_halvings
         write_atomically(self._file, json.dumps(content, indent=2).encode())

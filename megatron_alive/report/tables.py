@@ -8,9 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from megatron_alive.base.intervals import in_words
 from megatron_alive.config.recipes import PROVENANCE_KEYS, flatten
 from megatron_alive.config.schema import Config
-from megatron_alive.evaluation.statistics import in_words
 from megatron_alive.report.charts import eval_set_title
 from megatron_alive.report.reading import Parent, Run
 

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import Config, RolloutConfig
 from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.process.agent import HOST, PORT, ProcessSpec
 from megatron_alive.process.precision import precision_environment
@@ -64,12 +64,15 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
             environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the CPU platform adds a worker process anyway
         if not cpu_kernels.has_own_kernels():
             environment[KERNELS_VARIABLE] = str(cpu_kernels.ensure_library())
-    python = rollout.python or os.environ.get("ALIVE_VLLM_PYTHON") or sys.executable
-    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command = [server_python(rollout), "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     for name, value in options.items():
         command += [f"--{name}", str(value)]
     command += [f"--{flag}" for flag in flags]
     return ProcessSpec([*command, *rollout.arguments], environment)
+
+
+def server_python(rollout: RolloutConfig) -> str:
+    return rollout.python or os.environ.get("ALIVE_VLLM_PYTHON") or sys.executable
 
 
 def _config_overrides(architecture: Architecture, loads_weights: bool, float32_head: bool) -> dict[str, object]:

@@ -1,17 +1,16 @@
 """How far the reviewer tells right solutions from wrong ones, which is how far its reviews count."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from megatron_alive.base.intervals import wilson
 from megatron_alive.objective.samples import Metrics
 
 # The evidence is of about so many tasks, the newest, since a reviewer changes as the policy trains.
 REMEMBERED_TASKS = 100
 # Less trust than this would not repay the reviews' tokens.
 MIN_TRUST = 0.1
-Z = 1.96  # for a 95% interval
 
 
 def concordance(right: Sequence[float], wrong: Sequence[float]) -> float | None:
@@ -44,7 +43,6 @@ class Evidence:
         """Returns the low end of Wilson's interval for the concordance, or 0 if that is too low."""
         if not self.tasks:
             return 0.0
-        auroc, spread = (1 + self.concordance) / 2, Z**2 / self.tasks
-        half_width = math.sqrt(spread * max(0, auroc * (1 - auroc)) + spread**2 / 4)
-        low = 2 * (auroc + spread / 2 - half_width) / (1 + spread) - 1
+        _, low_auroc, _ = wilson((1 + self.concordance) / 2, self.tasks)
+        low = 2 * low_auroc - 1
         return low if low >= MIN_TRUST else 0.0

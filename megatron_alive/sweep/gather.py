@@ -10,9 +10,9 @@ from typing import Any
 
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
+from megatron_alive.base.intervals import in_words
 from megatron_alive.base.terminal import say, text_table
 from megatron_alive.config.schema import RunConfig
-from megatron_alive.evaluation.statistics import in_words
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import locate_model
 from megatron_alive.models.table import count_parameters

@@ -36,3 +36,7 @@ def test_the_weights_stay_if_what_the_servers_took_in_any_turn_is_free(monkeypat
 def test_every_librarys_way_to_run_out_is_recognised(line):
     assert shortage_in(RuntimeError(f"ncclUnhandledCudaError\n{line}\nSee the docs.")) == line
     assert shortage_in(RuntimeError("CUDA error: an illegal memory access was encountered")) is None
+
+
+def test_torchs_own_exception_is_a_shortage_whatever_it_says():
+    assert shortage_in(torch.OutOfMemoryError()) == "OutOfMemoryError"

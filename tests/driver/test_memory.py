@@ -14,7 +14,7 @@ from tests.support import reference
 from tests.support.command import babble, read_lines
 from tests.support.gpu import memory
 from tests.support.health import assert_healthy
-from tests.support.models import assert_same_bits
+from tests.support.models import assert_same_bits, largest_difference, load_model
 from tests.support.ranks import GPUS, actor_config, export, fork_the_drivers_ranks, layout, ranks, train_steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(GPUS, reason="needs the simulated GPU")]
@@ -107,7 +107,7 @@ def test_running_out_on_one_rank_of_two_costs_a_restart_and_changes_no_bit(repla
 
 @pytest.mark.parametrize(
     ("recompute", "restarts", "remedy"),
-    [("false", 0, "Or set actor.recompute=auto"), ("auto", 2, "It recomputes all that it can already")],
+    [("false", 0, "Or set actor.recompute=auto"), ("auto", 4, "It recomputes all that it can already")],
 )
 def test_when_no_more_can_be_recomputed_the_error_names_the_remedies(
     replay, tiny, monkeypatch, recompute, restarts, remedy
@@ -118,6 +118,15 @@ def test_when_no_more_can_be_recomputed_the_error_names_the_remedies(
     error = output.partition("error: ")[2]
     assert error.startswith("Rank 0 ran out of memory") and "Lower actor.row_tokens" in error and remedy in error
     assert output.count("Restarting the run's processes") == restarts
+
+
+def test_with_nothing_left_to_recompute_the_rows_are_halved(replay, tmp_path, monkeypatch):
+    settings = "actor.recompute=auto", "actor.row_tokens=80", "run.steps=3", "optimizer.epsilon=1e-5", *TWO_UPDATES
+    replay(*settings, "run.dir=unbroken")
+    fork_the_drivers_ranks(monkeypatch, lambda: False, partial(memory.run_out_in_rows_over, 40, after_updates=5))
+    output = replay(*settings)
+    assert "to go on after step 2" in output and "Packing rows of 40 tokens" in output
+    assert largest_difference(load_model(tmp_path / "unbroken/hf"), load_model(tmp_path / "run/hf")) < 1e-5
 
 
 def test_each_of_two_models_learns_from_its_own_ranks(replay, tiny, monkeypatch):

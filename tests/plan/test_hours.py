@@ -70,7 +70,7 @@ def test_a_colocated_step_has_the_memory_of_each_phase_and_the_time_to_change_tu
     recipe = "qwen3-30b-a3b-base-1node"
     result = plan(recipe, "--json")
     (rank,), phases, seconds = result["stages"], result["phases"], result["step_seconds"]
-    assert phases["weights_stay"] and phases["generation"] == 0.8 * 80e9 + 4e9 + rank["weights"]
+    assert phases["weights_stay"] and phases["generation"] == 0.8 * 80e9 + 5e9 + rank["weights"]
     assert phases["update"] > rank["weights"] + rank["gradients"] + rank["optimizer"] > phases["publish"]
     assert result["node_host_bytes"] > 8 * (rank["weights"] + rank["optimizer"])
     assert seconds["switch"] == pytest.approx(2 + 2 * rank["optimizer"] / 25e9)

@@ -145,7 +145,7 @@ def test_trust_grows_with_the_evidence_and_goes_when_the_reviewer_fails():
 
     assert Evidence().after(step(3, 1)).trust == Evidence().after(step(1000, 0)).trust == 0
     # Wilson's bound for n of n is n / (n + 1.96²).
-    assert Evidence().after(step(8, 1)).after(step(8, 1)).trust == pytest.approx(2 * 16 / 19.8416 - 1)
+    assert Evidence().after(step(8, 1)).after(step(8, 1)).trust == pytest.approx(2 * 16 / 19.841459 - 1)
     evidence = Evidence().after(step(5000, 1))
     assert evidence.after(step(0, None)) == evidence
     assert evidence.after(step(50, 0)).after(step(50, 0)).after(step(50, 0)).trust == 0

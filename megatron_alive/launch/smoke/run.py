@@ -1,7 +1,6 @@
 """Takes a smoke test through its stages, the cheapest first, and stops at the first that fails."""
 
 import json
-import os
 import shutil
 import sys
 import time
@@ -35,6 +34,7 @@ from megatron_alive.process.agent import POLL_SECONDS, ProcessSpec
 from megatron_alive.process.machine import Environment
 from megatron_alive.process.placement import Placement
 from megatron_alive.records.folder import RunFolder, by_step
+from megatron_alive.rollout.command import server_python
 
 # The stages that start processes. On Slurm, every node has agents waiting for each of them.
 STAGES = COLLECTIVE, TINY_UPDATE, FIRST_STEPS, RESUMED_STEP = "collective", "tiny", "first", "resumed"
@@ -144,7 +144,7 @@ class SmokeTest:
         found = f"trainer: {_listed(trainer, SHOWN_VERSIONS)}"
         if not any(model.servers for model in run_models(self._config)):
             return Check("ok", found)
-        python = self._config.rollout.python or os.environ.get("ALIVE_VLLM_PYTHON") or sys.executable
+        python = server_python(self._config.rollout)
         servers = sides["servers"] = dict(trainer) if python == sys.executable else versions_in(python)
         if "vllm's nccl" in servers:
             servers["nccl"] = servers["vllm's nccl"]

@@ -99,6 +99,21 @@ def run_out(layers_that_fit, rank=1):
         Trainer.run_rows = run_rows_or_fail
 
 
+def run_out_in_rows_over(tokens, after_updates):
+    """Has rank 1 run out in any longer row. It works on the plain CPU too."""
+    from megatron_alive.actor.trainer import Trainer
+
+    update = Trainer._update
+
+    def update_or_fail(trainer, batches, own, learning_rate):
+        if trainer.optimizer.updates >= after_updates and max(len(row.tokens) for row in own.rows) > tokens:
+            raise torch.OutOfMemoryError
+        return update(trainer, batches, own, learning_rate)
+
+    if os.environ["RANK"] == "1":
+        Trainer._update = update_or_fail
+
+
 def show_weights(marker):
     """Keeps the file `marker` for as long as the rank's weights are on the GPU, which a crowded server looks at."""
     from megatron_alive.actor.worker import Worker

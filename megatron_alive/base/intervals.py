@@ -22,8 +22,13 @@ def accuracy(verdicts: Sequence[bool], groups: Sequence[Hashable]) -> Interval:
     variance = sum(residual**2 for residual in residuals.values()) / len(verdicts) ** 2
     # This is the effective sample size. If the groups do not vary, each counts as one answer.
     size = min(len(verdicts), mean * (1 - mean) / variance) if variance > 1e-18 else len(residuals)
+    return wilson(mean, size)
+
+
+def wilson(mean: float, size: float) -> Interval:
+    """Returns Wilson's interval for a proportion that was seen in so many independent trials."""
     middle = (mean + Z**2 / (2 * size)) / (1 + Z**2 / size)
-    half = Z * math.sqrt(mean * (1 - mean) / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
+    half = Z * math.sqrt(max(0, mean * (1 - mean)) / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
     return mean, min(mean, max(0, middle - half)), max(mean, min(1, middle + half))
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from megatron_alive.evaluation.statistics import accuracy, paired_difference
+from megatron_alive.base.intervals import accuracy, paired_difference
 
 
 def test_independent_answers_get_wilsons_interval():
