@@ -803,6 +803,10 @@ class RunConfig(Section):
     """The run saves and [stops](runs.md#when-a-run-gives-up) after this many steps in a row in which no task was
     usable. 0 means never.
     """
+    function_seconds: Positive = 600
+    """The longest that one call of a function of your own, such as a reward, a matcher, a task source or a judge, may
+    take. After that the run saves and stops with an error.
+    """
     seed: Whole = 0
     """The seed for the order of the documents and for sampling."""
     episodes_kept: Whole = 8
