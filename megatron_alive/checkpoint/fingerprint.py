@@ -1,16 +1,41 @@
-"""Identifies a model by its content, so that a run or an evaluation resumes only with the same one."""
+"""Identifies a model by its content, so that a run or an evaluation resumes only with the same one.
+
+A fingerprint is a stored format, and has two halves. The second covers every tensor, the architecture and the tokenizer.
+The first is all that earlier releases stored, and serves only to recognise their models.
+"""
 
 import hashlib
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from dataclasses import asdict
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 from megatron_alive.base.json_files import read_json
+from megatron_alive.checkpoint.assets import asset_names
 from megatron_alive.checkpoint.hf_index import index_hf
-from megatron_alive.checkpoint.manifest import is_megatron, read_manifest, verify_checkpoint
+from megatron_alive.checkpoint.manifest import LORA, is_megatron, read_manifest, verify_checkpoint
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.models.weight_files import HF_HEAD
+from megatron_alive.models.config_file import ORIGINAL_CONTEXT, ConfigFile
+from megatron_alive.models.features import Features
+from megatron_alive.models.weight_files import HF_HEAD, StoredTensor, byte_ranges
+from megatron_alive.text.tokenizer import eos_ids
 
+# A model of up to this size is read whole. Of a larger one about this much is read, in windows from every tensor.
+READ_BYTES = 2**29
+WINDOW_BYTES = 2**14
+READ_THREADS = 8
+# What the first half reads.
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 2**16
+
+CONFIGS = ("config.json", "generation_config.json")
+_HALVES = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})")
 
 
 def checked_weight_files(folder: Path, architecture: Architecture) -> list[Path]:
@@ -25,12 +50,88 @@ def checked_weight_files(folder: Path, architecture: Architecture) -> list[Path]
 
 def model_fingerprint(folder: Path, architecture: Architecture) -> str:
     """Checks a model's files as `checked_weight_files` does, and returns its fingerprint. Runs store the result."""
-    return _hash_samples(folder, architecture, checked_weight_files(folder, architecture))
+    if is_megatron(folder):
+        verify_checkpoint(folder)
+    return unchecked_fingerprint(folder, architecture)
 
 
 def unchecked_fingerprint(folder: Path, architecture: Architecture) -> str:
     """Returns the same fingerprint without computing checksums, for a model whose weights will not be read."""
-    return _hash_samples(folder, architecture, _weight_files(folder, architecture))
+    content = {
+        "weights": _saved_checksums(folder) if is_megatron(folder) else _tensor_hashes(folder, architecture),
+        "architecture": _computation(architecture),
+        "tokenizer": _tokenizer_hashes(folder),
+    }
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode())
+    return f"{_first_half(folder, architecture)}-{digest.hexdigest()[:16]}"
+
+
+def has_fingerprint(folder: Path, architecture: Architecture, stored: str) -> bool:
+    """Tells whether this is the model whose fingerprint any release stored. It computes no checksums."""
+    return is_same_fingerprint(stored, unchecked_fingerprint(folder, architecture))
+
+
+def is_same_fingerprint(stored: str, present: str) -> bool:
+    """Compares what any release stored with a present fingerprint. Both may have other words around them."""
+    half = r"\2" if _HALVES.search(stored) else r"\1"
+    return _HALVES.sub(half, stored) == _HALVES.sub(half, present)
+
+
+def _saved_checksums(folder: Path) -> dict[str, Any]:
+    """Returns what a checkpoint's manifest says of all its bytes, and of a base model wherever that lies."""
+    manifest = read_manifest(folder)
+    lora = manifest.get(LORA, {})
+    adapters = {key: lora.get(key) for key in ("rank", "alpha", "dtype", "base_fingerprint")}
+    return {"checksums": manifest["checksums"], "adapters": adapters}
+
+
+def _tensor_hashes(folder: Path, architecture: Architecture) -> dict[str, str]:
+    """Hashes each tensor under its name in the weight table, so how the tensors are put into files does not count."""
+    by_file: dict[Path, dict[str, StoredTensor]] = defaultdict(dict)
+    size = 0
+    for name, stored in index_hf(folder, architecture).items():
+        by_file[stored.file][name] = stored
+        size += stored.size_in_bytes
+    with ThreadPool(READ_THREADS) as pool:
+        hashes = pool.starmap(partial(_hash_tensors, share=READ_BYTES / size), by_file.items())
+    return {name: value for of_file in hashes for name, value in of_file.items()}
+
+
+def _hash_tensors(path: Path, tensors: dict[str, StoredTensor], share: float) -> dict[str, str]:
+    """Hashes this share of each tensor of one file, in evenly spaced windows."""
+    hashes = {}
+    with path.open("rb", buffering=0) as file:
+        if share < 1:  # or the system would read ahead, far past each window
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for name, place in byte_ranges(path, tensors).items():
+            digest = hashlib.sha256(tensors[name].dtype.encode())
+            windows = math.ceil(min(share, 1) * len(place) / WINDOW_BYTES)
+            for window in range(windows):
+                start = place.start + len(place) * window // windows
+                digest.update(os.pread(file.fileno(), min(WINDOW_BYTES, place.stop - start), start))
+            hashes[name] = digest.hexdigest()
+    return hashes
+
+
+def _computation(architecture: Architecture) -> dict[str, Any]:
+    """Leaves out the features that a model lacks, so that a new one changes no stored fingerprint."""
+    described, usual = asdict(architecture), asdict(Features())
+    described["features"] = {key: value for key, value in described["features"].items() if value != usual[key]}
+    # `type` is the older name of `rope_type`, and 10000 is 10000.0.
+    rope = {key: value for key, value in architecture.rope.items() if key != "type"}
+    described["rope"] = {key: float(value) if type(value) is int else value for key, value in rope.items()}
+    return described
+
+
+def _tokenizer_hashes(folder: Path) -> dict[str, Any]:
+    """Covers the tokenizer's files and chat templates, and the tokens at which the configs end a text."""
+    hashes: dict[str, Any] = {}
+    for name in asset_names(folder):
+        if name in CONFIGS:
+            hashes[name] = sorted(eos_ids(read_json(folder / name)))
+        else:
+            hashes[name] = hashlib.sha256((folder / name).read_bytes()).hexdigest()
+    return hashes
 
 
 def _weight_files(folder: Path, architecture: Architecture) -> list[Path]:
@@ -42,17 +143,20 @@ def _weight_files(folder: Path, architecture: Architecture) -> list[Path]:
     return sorted({stored.file for stored in index.values()})
 
 
-def _hash_samples(folder: Path, architecture: Architecture, files: list[Path]) -> str:
-    """Hashes samples of each file, which tells trained weights apart without reading 60 GB."""
+def _first_half(folder: Path, architecture: Architecture) -> str:
+    """Hashes samples of each file and a few sizes, exactly as earlier releases did."""
+    stated = read_json(folder / "config.json")
+    stated.pop(ORIGINAL_CONTEXT, None)  # They did not read it at the top level.
+    rope = ConfigFile(folder / "config.json", stated, architecture.family.defaults).rope
     sizes = (
         architecture.model_type,
         architecture.layers,
         architecture.heads,
         architecture.active_experts,
-        sorted(architecture.rope.items()),
+        sorted(rope.items()),
     )
     digest = hashlib.sha256(repr(sizes).encode())
-    for path in [*files, *folder.glob("tokenizer.json")]:
+    for path in [*_weight_files(folder, architecture), *folder.glob("tokenizer.json")]:
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(SAMPLES_PER_FILE):

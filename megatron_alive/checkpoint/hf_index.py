@@ -9,9 +9,8 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.prediction_layers import prediction_layers
 from megatron_alive.models.table import hf_shapes
-from megatron_alive.models.weight_files import HF_EMBEDDING, HF_HEAD, StoredTensor, read_headers
+from megatron_alive.models.weight_files import FLOAT_BYTES, HF_EMBEDDING, HF_HEAD, StoredTensor, read_headers
 
-FLOATS = ("F32", "BF16", "F16")
 # A tensor in a layer's MLP or MoE block.
 _IN_BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 
@@ -29,8 +28,9 @@ def index_hf(folder: Path, architecture: Architecture) -> dict[str, StoredTensor
             found.setdefault(HF_EMBEDDING, found[HF_HEAD])
     present = [name for name in expected if name in found]
     unexpected = [name for name in found if name not in expected and name not in ignored]
+    quantised = [name for name in found if found[name].dtype not in FLOAT_BYTES]
     faults = {
-        "quantised tensors, which cannot be trained": [name for name in found if found[name].dtype not in FLOATS],
+        "quantised tensors, which cannot be trained": quantised,
         "missing tensors": [name for name in expected if name not in found],
         "tensors that config.json does not explain": unexpected,
         "tensors whose shapes are not config.json's": [name for name in present if found[name].shape != expected[name]],

@@ -8,6 +8,7 @@ from typing import Any
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_lines
+from megatron_alive.checkpoint.fingerprint import is_same_fingerprint
 from megatron_alive.evaluation.eval_set import EvalSet
 
 EVALUATION_FORMAT = 1
@@ -44,6 +45,8 @@ def claim_answers(folder: Path, eval_set: EvalSet, model_fingerprint: str, proto
     key_file = folder / f"{eval_set.name}.key.json"
     saved_lines = read_lines(key_file)
     saved = saved_lines[0] if saved_lines else {}
+    if is_same_fingerprint(saved.get("model", ""), model_fingerprint):
+        saved["model"] = model_fingerprint
     changed = [name for name in key | saved if saved.get(name) != key.get(name)]
     if changed and read_lines(answers_file(folder, eval_set)):
         raise UserError(

@@ -6,6 +6,8 @@ from typing import Any
 
 from megatron_alive.base.errors import UserError
 
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
 
 class ConfigFile:
     def __init__(self, path: Path, stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
@@ -38,10 +40,11 @@ class ConfigFile:
         given = self.get("rope_scaling") or self.get("rope_parameters") or {}
         theta = self.get("rope_theta") or self._defaults.get("rope_theta", 1e4)
         rope = {"rope_theta": theta, "rope_type": given.get("type", "default")} | given
-        if rope["rope_type"] == "yarn":
+        if rope["rope_type"] in ("yarn", "llama3"):
             longest = self.size("max_position_embeddings")
-            original = rope.setdefault("original_max_position_embeddings", longest)
-            rope["factor"] = rope.get("factor") or longest / original
+            # As in transformers and vLLM, one at the top level wins over one among the parameters.
+            rope[ORIGINAL_CONTEXT] = self.get(ORIGINAL_CONTEXT) or rope.get(ORIGINAL_CONTEXT) or longest
+            rope["factor"] = rope.get("factor") or longest / rope[ORIGINAL_CONTEXT]
         return rope
 
     @property

@@ -1,6 +1,8 @@
 """Finds the safetensors files of a Hugging Face folder as transformers does, and the tensors in them."""
 
-from collections.abc import Iterator
+import json
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ NAMED_WEIGHTS = "transformers_weights"
 HF_EMBEDDING = "model.embed_tokens.weight"
 HF_HEAD = "lm_head.weight"
 COMPARED_ROWS = 4096
+FLOAT_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class StoredTensor:
         """Returns its name in the whole model. A model that was saved without its head stores no `model.` prefix."""
         return f"model.{self.name}" if self.name.startswith(("embed_tokens.", "layers.", "norm.")) else self.name
 
+    @property
+    def size_in_bytes(self) -> int:
+        return math.prod(self.shape) * FLOAT_BYTES[self.dtype]
+
 
 def read_headers(folder: Path) -> Iterator[StoredTensor]:
     """Yields every stored tensor, and raises if a file is missing or cut short."""
@@ -42,6 +49,21 @@ def read_headers(folder: Path) -> Iterator[StoredTensor]:
                     yield StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
         except (SafetensorError, OSError) as error:
             raise UserError(f"{file} is truncated or damaged ({error}). Download or copy it again.") from None
+
+
+def byte_ranges(file: Path, tensors: Mapping[str, StoredTensor]) -> dict[str, range]:
+    """Returns where in their file these tensors lie, which safetensors' own reader does not tell."""
+    with file.open("rb") as content:
+        header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
+        data_start = content.tell()
+    ranges = {}
+    for name, stored in tensors.items():
+        start = data_start + header[stored.name]["data_offsets"][0]
+        if stored.window:
+            (experts, rows), (_, all_rows, columns) = stored.window, header[stored.name]["shape"]
+            start += (experts.start * all_rows + rows.start) * columns * FLOAT_BYTES[stored.dtype]
+        ranges[name] = range(start, start + stored.size_in_bytes)
+    return ranges
 
 
 def stores_own_head(folder: Path) -> bool:

@@ -11,6 +11,7 @@ from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.base.version import package_versions, source_commit
+from megatron_alive.checkpoint.fingerprint import is_same_fingerprint
 from megatron_alive.config.migration import FIRST_FORMAT, FORMAT_1, RUN_FORMAT, migrated
 from megatron_alive.config.recipes import (
     BASE_PROMPTS,
@@ -42,6 +43,9 @@ FREE_SETTINGS = (
     ),
 )  # fmt: skip
 AUTO_STYLE = "prompts.style", "auto"
+FINGERPRINTS = "written_by.fingerprints."
+# With a benchmark's name after it, this names the fingerprint of its questions.
+BENCHMARK = "benchmark "
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ def write_config(folder: RunFolder, config: Config, fingerprints: dict[str, str]
         earlier = next(path for path in candidates if not path.exists())
         write_atomically(earlier, folder.config.read_bytes())
     config = config.changed("run", accept_changes=False)  # It holds for one command, and this file is a recipe too.
+    # A benchmark that is left out now has its scores in the folder still, and may come back.
+    benchmarks = _saved_fingerprints(_settings_of_begun_run(folder)).items()
+    fingerprints = {name: value for name, value in benchmarks if name.startswith(BENCHMARK)} | fingerprints
     provenance = {"packages": package_versions(), "commit": source_commit(), "fingerprints": fingerprints}
     provenance |= _origin(folder, parent)
     content = {"format_version": RUN_FORMAT, "written_by": provenance, **_resolved(config)}
@@ -134,14 +141,17 @@ def find_changes(folder: RunFolder, config: Config, fingerprints: dict[str, str]
     if "format_version" not in saved:
         raise UserError(f"{folder.config} was not written by a run, and would be overwritten. Choose another run.dir.")
 
-    changes = [
-        Change(name, f"The {name} is not the one that the run began with.")
-        for name, fingerprint in fingerprints.items()
-        if saved.get(f"written_by.fingerprints.{name}") != fingerprint
-    ]
+    changes, began_with = [], _saved_fingerprints(saved)
+    for name, fingerprint in fingerprints.items():
+        is_added = name.startswith(BENCHMARK) and name not in began_with
+        if not (is_added or is_same_fingerprint(began_with.get(name, ""), fingerprint)):
+            changes.append(Change(name, f"The {name} is not the one that the run began with."))
+    compared = began_with.keys() & fingerprints.keys()
     defaults = flatten(Config().model_dump(mode="json"))  # for settings that are newer than the run
     for key, value in flatten(_resolved(config)).items():
         before = saved.get(key, defaults[key])
+        if key == "eval.data":  # A file whose questions have been compared may have moved.
+            before = {name: path for name, path in before.items() if BENCHMARK + name not in compared}
         if _means_the_same(key, before, value):
             continue
         shapes_the_schedule = key == "run.steps" and config.optimizer.schedule != "constant"
@@ -152,6 +162,10 @@ def find_changes(folder: RunFolder, config: Config, fingerprints: dict[str, str]
         else:
             changes.append(Change(key, f"{key} was {before!r}, and is now {value!r}."))
     return changes
+
+
+def _saved_fingerprints(saved: dict[str, Any]) -> dict[str, str]:
+    return {key.removeprefix(FINGERPRINTS): str(value) for key, value in saved.items() if key.startswith(FINGERPRINTS)}
 
 
 def _means_the_same(key: str, before: Any, now: Any) -> bool:
