@@ -55,7 +55,8 @@ def _cluster_settings(executor: run.SlurmExecutor | run.LocalExecutor) -> dict[s
     }
     tunnel = executor.tunnel
     if isinstance(tunnel, run.SSHTunnel):
-        cluster |= {"ssh": {"host": tunnel.host, "user": tunnel.user}, "job_dir": tunnel.job_dir}
+        ssh = {"host": tunnel.host, "user": tunnel.user, "port": tunnel.port or 22, "identity": tunnel.identity or ""}
+        cluster |= {"ssh": ssh, "job_dir": tunnel.job_dir}
     return cluster
 
 

@@ -4,6 +4,7 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.launch.cluster import gpus_to_request
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
+from megatron_alive.plan.gpus import DEFAULT_GPU
 from megatron_alive.process.placement import Node
 
 
@@ -37,9 +38,12 @@ def _hours(submission: Submission, gpus: int) -> str:
         plan = make_plan(submission.config)
     except UserError:
         return "The hours are not estimated, since the model is out of reach here."
+    card = (submission.config.plan.gpu or DEFAULT_GPU).upper()
     ends = plan.hours_range or (plan.hours or 0.0,)
-    hours, gpu_hours = (" to ".join(f"{factor * end:,.0f}" for end in ends) for factor in (1, gpus))
+    hours, gpu_hours = (
+        " to ".join(f"{factor * end:,.{0 if end >= 10 else 2}f}" for end in ends) for factor in (1, gpus)
+    )
     return (
-        f"An estimated {hours} hours, or {gpu_hours} GPU-hours on {gpus} GPU(s). `alive plan` gives the basis, and "
-        "--smoke measures it."
+        f"An estimated {hours} hours, or {gpu_hours} GPU-hours on {gpus} GPU(s), if those are {card}s. `alive plan` "
+        "gives the basis, and --smoke measures it."
     )

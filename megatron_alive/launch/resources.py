@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from megatron_alive.base.errors import RunError, UserError
-from megatron_alive.launch.cluster import Cluster, sbatch_options
+from megatron_alive.launch.cluster import Cluster, gpus_to_request, sbatch_options
 from megatron_alive.launch.jobs import run_on_cluster
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
@@ -21,11 +21,16 @@ CORES_PER_GPU = 4
 CORES_PER_GPU_WITH_OFFLOADED_ADAM = 8
 # The plan's host memory is an estimate. The job asks for more, and only far less is sure to be too little.
 MEMORY_ASKED, MEMORY_FLOOR = 1.5, 0.5
+# The plan leaves out what CUDA, NCCL and the compilers take on the host.
+LIBRARY_BYTES_PER_GPU = 16 * 10**9
 DRIVER_BYTES = 4 * 10**9  # with the agents and torchrun
 MEGABYTE = 2**20  # Slurm's unit
 UNCOUNTED_MEMORY = 1  # the megabytes of a node whose memory Slurm has not been told
 SINFO_SECONDS = 30
-REMEDY = "Under sbatch in the cluster file, set `exclusive: true` and `mem: 0`, or raise cpus-per-task and mem."
+REMEDY = (
+    "Under sbatch in the cluster file, set `exclusive: true` and `mem: 0`, or raise cpus-per-task and mem. If the job "
+    "has those already, add `srun: {cpu-bind: none}`."
+)
 
 
 @dataclass(frozen=True)
@@ -80,27 +85,42 @@ def _process_bytes(submission: Submission) -> tuple[int, int]:
 
 
 def largest_node(cluster: Cluster) -> Resources | None:
-    """Asks Slurm for the most that a node of the partition has. Returns None if Slurm does not answer."""
+    """Asks Slurm for the most that a node which suits the job has. Returns None if it need not or does not answer."""
+    if not (_asks_for_cores(cluster) or _asks_for_memory(cluster)):
+        return None
     partition = sbatch_options(cluster).get("partition") or cluster.partition
     chosen = f"--partition={shlex.quote(str(partition))}" if partition else "| grep '[*] '"  # the default one
     with suppress(RunError, ValueError):
-        listing = run_on_cluster(f"sinfo -h -e -o '%P %c %m' {chosen}", cluster.ssh.model_dump(), SINFO_SECONDS)
+        listing = run_on_cluster(f"sinfo -h -e -o '%P %c %m %G' {chosen}", cluster.ssh.model_dump(), SINFO_SECONDS)
         rows = [line.split() for line in listing.splitlines()]
+        if cluster.gpus_per_node:
+            rows = [row for row in rows if "gpu" in row[-1]] or rows
         return Resources(max(int(row[1]) for row in rows), max(int(row[2]) for row in rows) * MEGABYTE)
     return None
 
 
+def _asks_for_cores(cluster: Cluster) -> bool:
+    given = sbatch_options(cluster)
+    return given.get("exclusive") is not True and not given.keys() & {"cpus-per-task", "cpus-per-gpu", "mincpus"}
+
+
+def _asks_for_memory(cluster: Cluster) -> bool:
+    return not sbatch_options(cluster).keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
+
+
 def resource_options(submission: Submission, node: Resources | None) -> dict[str, str]:
     """Returns sbatch's options for what the cluster file leaves open. They ask for no more than a `node` has."""
-    given = sbatch_options(submission.cluster)
+    cluster = submission.cluster
     wanted = [needs.wanted for needs in needs_of_each_node(submission)]
     options = {}
-    if given.get("exclusive") is not True and not given.keys() & {"cpus-per-task", "cpus-per-gpu", "mincpus"}:
+    if _asks_for_cores(cluster):
         cores = max(own.cores for own in wanted)
         options["cpus-per-task"] = str(min(cores, node.cores) if node else cores)
-    if not given.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
-        memory = MEMORY_ASKED * max(own.memory for own in wanted)
-        takes_all = not memory or (node and memory > node.memory)
+    if _asks_for_memory(cluster):
+        gpus = gpus_to_request(submission.nodes()) if cluster.gpus_per_node else 0
+        estimate = max(own.memory for own in wanted)
+        memory = MEMORY_ASKED * estimate + gpus * LIBRARY_BYTES_PER_GPU
+        takes_all = sbatch_options(cluster).get("exclusive") is True or not estimate or (node and memory > node.memory)
         options["mem"] = "0" if takes_all else f"{math.ceil(memory / MEGABYTE)}M"
     return options
 

@@ -91,8 +91,8 @@ def stage(submission: Submission, folder: Path, node: Resources | None = None) -
     if not submission.smoke and not sbatch_options(cluster).keys() & {"requeue", "no-requeue"}:
         options["requeue"] = True
     batch_lines = _batch_lines(cluster, run_dir, requeues=not submission.smoke)
-    if "cpus-per-task" in options:  # Some versions of srun do not inherit it.
-        batch_lines += f"\nexport SRUN_CPUS_PER_TASK={options['cpus-per-task']}"
+    if cores := (sbatch_options(cluster) | options).get("cpus-per-task"):  # Some versions of srun do not inherit it.
+        batch_lines += f"\nexport SRUN_CPUS_PER_TASK={quote(str(cores))}"
     return staged | {
         "sbatch": options,
         "nodes": len(submission.machines()),

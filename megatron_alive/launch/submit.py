@@ -21,6 +21,7 @@ from megatron_alive.launch.staging import stage
 from megatron_alive.launch.submission import Submission
 
 LOG_LINES_SHOWN = 12
+SMOKE_SIGNAL_SECONDS = 60  # enough to give the verdict so far, and to delete the weights
 SUBMIT_SECONDS = 1800  # with the upload of the code, and the typing of a password
 
 
@@ -36,7 +37,7 @@ def launch(settings: Sequence[str], cluster_file: str, dry_run: bool, smoke: boo
     if smoke and config.teacher.stage != "live":
         raise UserError("--smoke rehearses live steps. Leave out teacher.stage, or set teacher.warmup_steps=0.")
     if smoke:
-        cluster = cluster.model_copy(update={"time": cluster.smoke_time, "signal_seconds": 0})
+        cluster = cluster.model_copy(update={"time": cluster.smoke_time, "signal_seconds": SMOKE_SIGNAL_SECONDS})
 
     return submit(Submission(config, cluster, smoke, evaluates), dry_run)
 

@@ -28,7 +28,7 @@ def test_a_job_asks_for_cores_and_for_more_memory_than_the_plan_counts(recipe, c
     own = submission(recipe, "optimizer.offload=false")
     options = resource_options(own, None)
     assert options["cpus-per-task"] == cores
-    assert 1.2 < int(options["mem"].removesuffix("M")) * 2**20 / make_plan(own.config).node_host_bytes < 4
+    assert int(options["mem"].removesuffix("M")) * 2**20 / make_plan(own.config).node_host_bytes > 1.2
 
 
 def test_an_optimizer_on_the_host_gets_more_of_both():
@@ -50,6 +50,11 @@ def test_an_optimizer_on_the_host_gets_more_of_both():
 )
 def test_what_the_cluster_file_settles_is_not_asked_for_again(sbatch, asked):
     assert resource_options(submission(sbatch=sbatch), None).keys() == asked
+
+
+def test_a_gpu_gets_room_for_its_libraries_and_a_whole_node_all_its_memory():
+    assert int(resource_options(submission("qwen3-30b-a3b-base-80gb"), None)["mem"][:-1]) > 8 * 20_000
+    assert resource_options(submission(sbatch={"exclusive": True}), None) == {"mem": "0"}
 
 
 def test_all_memory_is_asked_for_where_the_models_size_is_unknown():

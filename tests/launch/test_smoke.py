@@ -48,7 +48,7 @@ def test_the_warm_up_and_self_play_are_weighed_apart():
 def test_each_models_turn_counts_as_often_as_it_comes():
     measured = steps({"seconds/step": 99}, {"seconds/step": 60}, {"seconds/step": 12})
     projection = hours(["r-zero", "objective.turns=[1, 4]", "run.steps=100"], measured)
-    assert projection.hours == pytest.approx((20 * 12 + 80 * 60) / 3600)
+    assert projection.hours == pytest.approx((20 * (99 + 12) / 2 + 80 * 60) / 3600)
 
 
 def test_a_run_that_lags_takes_the_longer_of_its_sides_and_one_with_a_budget_stops_there():
@@ -86,7 +86,7 @@ NO_TASK = {"rate/usable": 0, "rate/invalid": 1}
     ],
 )
 def test_what_the_steps_say(settings, changes, expected):
-    checks = dict(judge_steps(load_config("model.path=m", *settings), steps(*changes), gpu_bytes=80 * 10**9))
+    checks = dict(judge_steps(load_config("model.path=m", *settings), steps(*changes), 80 * 10**9, ran_short=False))
     assert {point: check.outcome for point, check in checks.items() if check.outcome != "ok"} == expected
     assert all(checks[point].remedy for point, outcome in expected.items() if outcome != "not run")
 

@@ -37,15 +37,21 @@ class Projection:
 
 
 def project(config: Config, rehearsal: Config, metrics: Lines, save_seconds: float) -> Projection:
-    """Gives each of the real run's steps the time of the rehearsal's fastest step of its kind."""
+    """Gives each of the real run's steps the time of the rehearsal's steps of its kind."""
+    # The first step and the resumed one include compiling, so they count only for a kind that has no other.
+    warm = metrics[1:-1]
     measured: dict[Kind, list[float]] = {}
     for step in metrics:
-        measured.setdefault(_kind(rehearsal, step["step"]), []).append(_steady_seconds(config, step))
+        kind = _kind(rehearsal, step["step"])
+        if step in warm or kind not in (_kind(rehearsal, own["step"]) for own in warm):
+            measured.setdefault(kind, []).append(_steady_seconds(config, step))
     steps = _steps(config, metrics)
     seconds = {True: 0.0, False: 0.0}  # by whether they are the warm-up's
     for kind, count in Counter(_kind(config, step) for step in range(1, steps + 1)).items():
         is_warmup, _ = kind
-        seconds[is_warmup] += count * min(measured.get(kind) or [metrics[-1]["seconds/step"]])  # A replay may be short.
+        seconds[is_warmup] += count * fmean(
+            measured.get(kind) or [metrics[-1]["seconds/step"]]
+        )  # A replay may be short.
 
     checkpoint = config.checkpoint
     saves_by_steps = steps // checkpoint.every if checkpoint.every else 0

@@ -11,10 +11,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from megatron_alive.base.errors import Interrupted, RunError, UserError
+from megatron_alive.base.json_files import read_json
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import printable, say
-from megatron_alive.checkpoint.manifest import read_manifest
+from megatron_alive.checkpoint.manifest import START, read_manifest
 from megatron_alive.config.run_models import run_models
 from megatron_alive.config.schema import Config
 from megatron_alive.driver.actor import Actor
@@ -71,13 +72,12 @@ class Site:
 def smoke_test(config: Config, site: Site) -> None:
     """Prints the verdict on the run with this config, and raises if that run would crash or learn nothing."""
     test, start = SmokeTest(config, site), time.monotonic()
-    try:
-        test.run()
-    finally:
-        test.delete_weights()
+    with Stop() as stop:
+        test.run(stop)
         test.verdict.show()
         minutes = (time.monotonic() - start) / 60
         say(f"It took {minutes:.1f} minutes. For a bug report, attach {test.verdict.write(config)}.")
+        test.delete_weights()
     if failed := test.verdict.failed:
         raise RunError(f"The smoke test failed at: {', '.join(failed)}.")
     say("The smoke test passed.")
@@ -96,7 +96,7 @@ class SmokeTest:
         self._save_seconds = 0.0
         self.verdict = Verdict()
 
-    def run(self) -> None:
+    def run(self, stop: Stop) -> None:
         run_key()  # The processes inherit it.
         stages = {
             "nodes": self._nodes,
@@ -111,16 +111,18 @@ class SmokeTest:
         for point, stage in stages.items():
             say(f"Smoke test: {point}")
             start = time.monotonic()
-            self.verdict.note(point, self._attempt(point, stage))
+            self.verdict.note(point, self._attempt(point, stage, stop))
             seconds[point] = time.monotonic() - start
+            self.verdict.write(self._config)  # The job may be killed at any time.
             if self.verdict.failed:
                 return
 
-    def _attempt(self, point: str, stage: Callable[[], Check]) -> Check:
+    def _attempt(self, point: str, stage: Callable[[], Check], stop: Stop) -> Check:
         try:
+            stop.check()
             return stage()
-        except Interrupted:
-            raise
+        except Interrupted as interruption:
+            return Check("FAILED", f"it was stopped: {interruption}", "If that was the time limit, raise smoke_time.")
         except Exception as error:
             is_ours = isinstance(error, UserError | RunError)
             print(printable(f"error: {error}" if is_ours else traceback.format_exc()), file=sys.stderr)
@@ -220,7 +222,7 @@ class SmokeTest:
 
     def _steps(self) -> Check:
         try:
-            train_at(self._site.placement(FIRST_STEPS), self._first)
+            train_at(self._site.placement(FIRST_STEPS), self._first, is_rehearsal=True)
         finally:  # The steps before an error may explain it.
             self._judge_steps()
         if (log := self._folder.logs / "server-0.log").exists():
@@ -228,13 +230,17 @@ class SmokeTest:
         return self.verdict.checks["steps"]
 
     def _judge_steps(self) -> None:
+        if self._folder.memory.exists():
+            self.verdict.facts["memory"] = read_json(self._folder.memory) | {
+                "setup": None
+            }  # That has the model's path.
         if metrics := self._folder.read_metrics():
-            for point, check in judge_steps(self._config, metrics, self._gpu_bytes):
+            for point, check in judge_steps(self._config, metrics, self._gpu_bytes, self._folder.memory.exists()):
                 self.verdict.note(point, check)
 
     def _resume(self) -> Check:
         before = self._folder.read_metrics()
-        train_at(self._site.placement(RESUMED_STEP), self._resumed)
+        train_at(self._site.placement(RESUMED_STEP), self._resumed, is_rehearsal=True)
         self._judge_steps()
         if self._folder.read_metrics()[: len(before)] != before:
             return Check("FAILED", "the second run began again", "The nodes must all see run.dir at the same path.")
@@ -245,7 +251,8 @@ class SmokeTest:
         try:
             check_disk(self._folder, needs)
         except UserError as error:
-            return Check("FAILED", f"{found}, but the whole run would not fit the disk", str(error))
+            say(str(error))
+            return Check("FAILED", f"{found}, but the whole run would not fit the disk", "See the message above.")
         return Check("ok", found)
 
     def _hours(self) -> Check:
@@ -258,7 +265,7 @@ class SmokeTest:
         folder = self._folder
         models = [folder.of_model(model.name) for model in run_models(self._config)]
         exports = [weights for own in models for weights in (own.export, own.adapter)]
-        for weights in (self._tiny_folder, folder.checkpoints, folder.best, *exports):
+        for weights in (self._tiny_folder, folder.checkpoints, folder.best, folder.path / START, *exports):
             shutil.rmtree(weights, ignore_errors=True)
 
 

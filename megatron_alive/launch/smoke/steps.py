@@ -42,10 +42,10 @@ def rehearsals(config: Config) -> tuple[Config, Config]:
     return first, config.changed("run", steps=last).changed("checkpoint", every=0)
 
 
-def judge_steps(config: Config, metrics: Lines, gpu_bytes: int) -> Iterator[tuple[str, Check]]:
+def judge_steps(config: Config, metrics: Lines, gpu_bytes: int, ran_short: bool) -> Iterator[tuple[str, Check]]:
     """Yields the checks of the steps so far. `config` is the real run's, and `gpu_bytes` is 0 without a GPU."""
     yield "steps", _updates(metrics)
-    yield "peak memory", _peak_memory(metrics, gpu_bytes)
+    yield "peak memory", _peak_memory(config, metrics, gpu_bytes, ran_short)
     if config.run.replay:
         for point in ("gap", "lengths", "usable tasks", "reviewer's margin"):
             yield point, Check("not run", "a replay generates nothing")
@@ -66,12 +66,14 @@ def _updates(metrics: Lines) -> Check:
     return Check("ok", f"{len(metrics)} step(s), of {seconds} s")
 
 
-def _peak_memory(metrics: Lines, gpu_bytes: int) -> Check:
+def _peak_memory(config: Config, metrics: Lines, gpu_bytes: int, ran_short: bool) -> Check:
     peak = max(value for step in metrics for key, value in step.items() if key.endswith("peak_gb"))
     if not gpu_bytes:
         return Check("ok", f"{peak:.1f} GB on the fullest rank")
     found = f"{peak:.1f} GB on the fullest rank, of {gpu_bytes / 1e9:.0f} GB"
-    if peak * 1e9 > FULL_GPU * gpu_bytes:
+    if ran_short:
+        return Check("warning", found, "It ran short, and went on in less memory. The real run will have to do so too.")
+    if peak * 1e9 > FULL_GPU * gpu_bytes and config.actor.recompute != "auto":
         return Check("warning", found, "Longer rows may not fit. Set actor.recompute=auto, or lower actor.row_tokens.")
     return Check("ok", found)
 
