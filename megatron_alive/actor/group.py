@@ -15,6 +15,9 @@ from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective.samples import Logprobs, WeightedSample
 from megatron_alive.rollout.request import Destination
 
+# Float16's largest number. Weights can diverge far past it and stay finite, while the model's outputs are flat or NaN.
+LARGEST_SOUND_WEIGHT = 65504
+
 
 class RankGroup:
     def __init__(
@@ -87,6 +90,9 @@ class RankGroup:
         shares = zip(*sharded, strict=True)
         return [merge_results(*update, self._architecture) for update in zip(shares, replies, strict=True)]
 
+    def has_sound_weights(self) -> bool:
+        return all(largest <= LARGEST_SOUND_WEIGHT for largest in self._connections.call("largest_weight"))
+
     def _slow_logprobs(self, hinted: Sequence[WeightedSample]) -> dict[int, Logprobs]:
         """Returns the slow copy's scores by each item's `id`. Its rows are other ones, and so on other ranks."""
         rows_by_rank = shard_hinted(hinted, self._settings, self._architecture)
@@ -119,9 +125,9 @@ class RankGroup:
         """Brings back all that was offloaded."""
         self._connections.call("reload")
 
-    def export(self, folder: Path) -> None:
-        """Writes the weights as a Hugging Face model."""
-        self._connections.call("export", folder)
+    def export(self, folder: Path, assets: Path | None = None) -> None:
+        """Writes a Hugging Face model, with the config and tokenizer from `assets`, or else the starting model's."""
+        self._connections.call("export", folder, assets)
 
     def export_adapter(self, folder: Path, base: str) -> None:
         """Writes LoRA's factors as a PEFT adapter for the model of that name."""

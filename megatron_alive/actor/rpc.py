@@ -28,6 +28,8 @@ FAILURE_SECONDS = 1.0
 SILENCE_WHEN_STOPPING_SECONDS = 15
 # Nothing is lost if the run stops during these commands. It waits for any other, so that it can save afterwards.
 INTERRUPTIBLE = ("start", "rehearse", "load")
+# Only in these does more recomputation, or a shorter row, take less memory.
+HAVE_ACTIVATIONS = ("rehearse", "step", "slow_logprobs")
 DIED = "its process died, perhaps killed for want of memory. See the trainer's log in the run's logs/."
 
 ReplyQueue = queue.Queue[tuple[int, Any]]  # each with its rank
@@ -149,7 +151,15 @@ class RankConnections:
         number = min(failures, key=lambda number: failures[number].when)
         first = failures[number]
         if first.error:
+            if len(replies) < len(self._ranks):  # The others are still waiting for that rank.
+                self.failure = RankError(str(first.error))
             raise first.error
+        if first.shortage and command not in HAVE_ACTIVATIONS:
+            self._fail(
+                f"Rank {number} ran out of memory in `{command}`: {first.shortage}\nNo recomputation helps there. A "
+                "colocated rank may lack host memory to offload to. Otherwise lower rollout.memory_share or "
+                "rollout.bucket_mb, or spread the model over more GPUs."
+            )
         if first.shortage:
             self.failure = OutOfMemory(number, f"Rank {number} ran out of memory in `{command}`: {first.shortage}")
             raise self.failure

@@ -92,6 +92,11 @@ class Trainer:
         self._compute_gradients([Microbatch(row, self._device) for row in update.rows], update)
         self.model.gather_weights()
 
+    def largest_weight(self) -> float:
+        """Returns the largest size of any of this rank's weights, which is NaN if one is."""
+        ends = [end.float() for parameter in self.gpt.parameters() for end in parameter.detach().aminmax()]
+        return float(torch.stack(ends).abs().max())
+
     def slow_logprobs(self, rows: Sequence[Row]) -> list[Logprobs]:
         """Returns each row's log-probabilities under the slow copy. Only the last pipeline stage has any."""
         batches = [Microbatch(row, self._device) for row in rows]

@@ -5,6 +5,7 @@ import resource
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -62,9 +63,16 @@ def _init_distributed(backend: str, rendezvous: Path) -> None:
     dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=world_size, timeout=timeout)
 
 
-def _drain(stream: Iterator[object]) -> None:
-    """Runs a stream of weights to its end and keeps none of them. Every rank must take part in all its transfers."""
-    deque(stream, maxlen=0)
+@contextmanager
+def _drained(stream: Iterator[object]) -> Iterator[None]:
+    """Afterwards runs a stream of weights to its end, and keeps none. Every rank must take part in all its transfers.
+
+    That holds also if rank 0 gives up early. The others wait to send it their shards, and could not save.
+    """
+    try:
+        yield
+    finally:
+        deque(stream, maxlen=0)
 
 
 class Worker:
@@ -129,6 +137,9 @@ class Worker:
             profile.export_chrome_trace(str(profiles / f"rank_{dist.get_rank()}.json.gz"))
         return results
 
+    def largest_weight(self) -> float:
+        return self._trainer.largest_weight()
+
     def slow_logprobs(self, rows: list[Row]) -> list[Logprobs]:
         return self._trainer.slow_logprobs(rows)
 
@@ -140,10 +151,8 @@ class Worker:
             stream, handles = self._shared_buckets.stream(), self._shared_buckets.handles
         else:
             stream = buckets(served_tensors(shards.architecture, shards.stream()), destination.bucket_bytes)
-        try:
+        with _drained(stream):
             return self._publisher.publish(stream, destination, version, handles) if dist.get_rank() == 0 else {}
-        finally:  # Also if rank 0 gave up early. The other ranks wait to send it their shards, and could not save.
-            _drain(stream)
 
     def offload(self, keep_weights: bool) -> None:
         drop_leftovers(self._trainer.gpt, self._kernels)
@@ -166,20 +175,18 @@ class Worker:
     def reload(self) -> None:
         self._offloading.reload()
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, assets: Path | None) -> None:
         tensors = stored_tensors(self._trainer.architecture, self._trainer.shards.stream())
-        if dist.get_rank() == 0:
-            with explaining_a_full_disk("The model was not exported", folder):
-                write_hf(folder, tensors, self._model_folder, self._dtype)
-        _drain(tensors)
+        with _drained(tensors), explaining_a_full_disk("The model was not exported", folder):
+            if dist.get_rank() == 0:
+                write_hf(folder, tensors, assets or self._model_folder, self._dtype)
 
     def export_adapter(self, folder: Path, base: str) -> None:
         assert self._lora
         stacks = self._trainer.saved_shards.stream()
-        if dist.get_rank() == 0:
-            with explaining_a_full_disk("The adapter was not exported", folder):
+        with _drained(stacks), explaining_a_full_disk("The adapter was not exported", folder):
+            if dist.get_rank() == 0:
                 write_peft(folder, stacks, self._lora, base)
-        _drain(stacks)
 
     def save(self, folder: Path, with_optimizer: bool) -> int:
         with explaining_a_full_disk("The checkpoint was not saved", folder):

@@ -1,17 +1,30 @@
 """Turns a failure into a message and an exit status."""
 
-import os
 import signal
 import sys
 from collections.abc import Callable
 
 from megatron_alive.base.disk import FULL, READ_ONLY, describe_disk_error
 from megatron_alive.base.errors import Interrupted, RunError, UserError
-from megatron_alive.base.terminal import printable
+from megatron_alive.base.terminal import drop_unwritable_output, forgiving_output, printable
 
 
-def exit_status(work: Callable[[], int | None]) -> int:
-    """Runs a command and returns its exit status. Expected failures are printed without a traceback."""
+def exit_status(work: Callable[[], int | None], only_prints: bool = False) -> int:
+    """Runs a command and returns its exit status. Expected failures are printed without a traceback.
+
+    A command that `only_prints` is done when its reader leaves, as in `alive corpus FILE | head`. Any other goes on.
+    """
+    if not only_prints:
+        with forgiving_output():
+            return _status_of(work)
+    try:
+        return _status_of(work)
+    except BrokenPipeError:
+        drop_unwritable_output()
+        return 0
+
+
+def _status_of(work: Callable[[], int | None]) -> int:
     try:
         return work() or 0
     except UserError as error:
@@ -25,10 +38,6 @@ def exit_status(work: Callable[[], int | None]) -> int:
         return interruption.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT.value
-    except BrokenPipeError:  # as in `alive corpus FILE | head`
-        # Python flushes stdout as it exits, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except OSError as error:
         if error.errno not in (*FULL, *READ_ONLY):
             raise

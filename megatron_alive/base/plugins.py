@@ -15,7 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megatron_alive.base import watchdog
 from megatron_alive.base.errors import PluginError, UserError
+from megatron_alive.base.watchdog import WATCHDOG, CutShort
 
 FRAMES_SHOWN = 3
 CHARACTERS_SHOWN = 300
@@ -56,14 +58,18 @@ def check_signature(name: str, arguments: Sequence[str]) -> None:
 
 
 async def call_plugin(setting: str, function: Callable[..., Any], *arguments: object) -> Any:
-    """Calls a user's function, which may be async. If it raises, the error says where, and with which input."""
-    try:
-        result = function(*arguments)
-        return await result if inspect.isawaitable(result) else result
-    except (Exception, SystemExit) as error:
-        _, *own_frames = traceback.format_tb(error.__traceback__)
-        cause = "".join([f"raised {type(error).__name__}: {error}\n", *own_frames[-FRAMES_SHOWN:]]).rstrip()
-        raise plugin_fault(setting, cause, arguments) from None
+    """Calls a user's function, which may be async. If it raises or hangs, the error says where, and on what."""
+    outcome = await WATCHDOG.call(function, arguments)
+    if outcome.error is None:
+        return outcome.result
+    error = outcome.error
+    cause = f"raised {type(error).__name__}: {error}"
+    if isinstance(error, CutShort):
+        WATCHDOG.check_stop()
+        cause = f"has not returned in {WATCHDOG.seconds:g} s (run.function_seconds)."
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != watchdog.__file__]
+    where = "".join(traceback.format_list(frames[-FRAMES_SHOWN:]))
+    raise plugin_fault(setting, f"{cause}\n{where}".rstrip(), arguments)
 
 
 def plugin_fault(setting: str, cause: str, arguments: Sequence[object]) -> PluginError:
@@ -80,10 +86,26 @@ def _shortened(value: object) -> str:
 
 
 def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"alive_plugin_{path.stem}", path.expanduser())
+    path = path.expanduser().resolve()
+    return _import_once(path, path.read_bytes())
+
+
+@cache
+def _import_once(path: Path, _content: bytes) -> ModuleType:
+    """Imports a file under its own name, by which a child process can import it too, unless that name is taken."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
+    name = path.stem
+    found = importlib.util.find_spec(name) if "." not in name else None
+    if not (found and found.origin and Path(found.origin).resolve() == path):
+        name = f"alive_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    elif name in sys.modules and not hasattr(sys.modules[name], "__alive_plugin__"):  # It was named as a module too.
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module)["__alive_plugin__"] = True
     spec.loader.exec_module(module)
     return module
 

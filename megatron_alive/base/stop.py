@@ -1,11 +1,14 @@
 """When to stop early: on a signal, or ahead of a job's time limit."""
 
+import os
 import signal
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Self
 
 from megatron_alive.base.errors import Interrupted
+from megatron_alive.base.watchdog import WATCHDOG
 
 # The exit status that sysexits.h gives to "try again later".
 OUT_OF_TIME = 75
@@ -13,6 +16,7 @@ OUT_OF_TIME = 75
 ASSUMED_DISK_RATE = 500e6
 # A step or a save may take this many times as long as expected.
 TIME_MARGIN = 1.5
+STDERR = 2
 
 
 class Stop:
@@ -31,16 +35,27 @@ class Stop:
         self.step_seconds = 0.0
 
     def __enter__(self) -> Self:
-        self._old_handlers = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up means nothing.
+            numbers.append(signal.SIGHUP)
+        self._old_handlers = {number: signal.signal(number, self._note) for number in numbers}
+        self._outer_check, WATCHDOG.check_stop = WATCHDOG.check_stop, self.check
         return self
 
     def __exit__(self, *_: object) -> None:
+        WATCHDOG.check_stop = self._outer_check
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt
+        if not self._signal:
+            hurry = " A second Ctrl-C does not wait." if number == signal.SIGINT else ""
+            with suppress(OSError):  # Python's own streams cannot be entered twice, and this may interrupt one.
+                os.write(
+                    STDERR, f"\nGot {signal.Signals(number).name}: stopping as soon as that is safe.{hurry}\n".encode()
+                )
         self._signal = number
 
     def check(self, seconds_needed: float = 0) -> None:

@@ -1,8 +1,11 @@
 """Prints above any progress bar. Control characters are replaced, since models and documents can hold them."""
 
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
 
 from tqdm import tqdm
 
@@ -17,6 +20,44 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     tqdm.write(f"Warning: {printable(text)}", file=sys.stderr)
+
+
+class _Forgiving:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+@contextmanager
+def forgiving_output() -> Iterator[None]:
+    """Lets work go on when a pipe or a terminal has closed, or a log's disk is full, whoever prints."""
+    try:
+        with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):
+            yield
+    finally:
+        drop_unwritable_output()
+
+
+def drop_unwritable_output() -> None:
+    """Python flushes both streams as it exits, and would change the exit status if that failed."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def text_table(rows: Sequence[dict[str, str]]) -> str:

@@ -1,8 +1,10 @@
 """A model's files other than its weights."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,14 @@ def copy_assets(source: Path, target: Path, dtype: str | None) -> None:
         config |= dict.fromkeys(keys, dtype)
     if config != original:
         _write_json(target / "config.json", config)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    """Nothing rewrites a file of weights, so on one disk two runs can share it. Either may then delete its own."""
+    if source.endswith((".distcp", ".safetensors")):
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copyfile(source, target)
 
 
 def add_stop_ids(folder: Path, stop_ids: Iterable[int]) -> None:

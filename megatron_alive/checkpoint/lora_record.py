@@ -1,12 +1,14 @@
 """What the manifest of a LoRA checkpoint says of its adapters, and of the model that they adapt."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.checkpoint.fingerprint import unchecked_fingerprint
-from megatron_alive.checkpoint.manifest import LORA, read_manifest
+from megatron_alive.checkpoint.fingerprint import has_fingerprint
+from megatron_alive.checkpoint.manifest import LORA, START, read_manifest
 from megatron_alive.models.adapters import Lora
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import locate_model
@@ -18,6 +20,12 @@ class LoraRecord:
     dtype: str
     base: str  # a hub name or an absolute path
     base_fingerprint: str
+
+    @property
+    def public_base(self) -> str:
+        """Returns the base's name on the hub if it lies in the hub's cache, which other machines do not have."""
+        cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", self.base)
+        return "/".join(cached.groups()) if cached else self.base
 
     def for_manifest(self) -> dict[str, Any]:
         lora = vars(self.lora) | {"targets": sorted(self.lora.targets)}
@@ -35,13 +43,18 @@ def read_lora_record(checkpoint: Path) -> LoraRecord | None:
 
 def locate_base(checkpoint: Path, record: LoraRecord) -> Path:
     """Returns the folder of the frozen weights, and raises unless they are those that were trained on."""
+    for parent in checkpoint.resolve().parents[:3]:  # Its run may have kept them, and may have moved since.
+        for kept in parent.glob(f"{START}/[!.]*"):
+            with suppress(UserError):
+                if has_fingerprint(kept, read_architecture(kept), record.base_fingerprint):
+                    return kept
     needs = f"{checkpoint} holds only LoRA's adapters, and needs the model that they were trained on, {record.base}."
     try:
         base = locate_model(record.base)
-        fingerprint = unchecked_fingerprint(base, read_architecture(base))
+        is_the_same = has_fingerprint(base, read_architecture(base), record.base_fingerprint)
     except UserError as error:
         raise UserError(f"{needs} If that has moved, leave a link in its place. {error}") from None
-    if fingerprint != record.base_fingerprint:
+    if not is_the_same:
         raise UserError(f"{needs} That is now another model.")
     return base
 

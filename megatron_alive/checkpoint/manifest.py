@@ -18,6 +18,8 @@ MANIFEST = "alive.json"
 CHECKPOINT_FORMAT = 1
 # In a Hugging Face folder that a run exported, the file that says which step that is.
 EXPORTED_STEP = ".exported"
+# In a run's folder, the folder of what it keeps of its starting models.
+START = ".start"
 READ_BYTES = 2**20
 CHECKSUM_THREADS = 8
 

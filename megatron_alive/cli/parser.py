@@ -115,7 +115,9 @@ def _parser() -> argparse.ArgumentParser:
     launch = _command(group, commands.launch, "Submit a run through NeMo-Run.")
     launch.add_argument("--cluster", required=True, metavar="FILE", help="a cluster file, or `local`")
     launch.add_argument("--dry-run", action="store_true", help="print the batch script and submit nothing")
-    launch.add_argument("--smoke", action="store_true", help="test the cluster and the run in a short job, and give a verdict")
+    launch.add_argument(
+        "--smoke", action="store_true", help="test the cluster and the run in a short job, and give a verdict"
+    )
     for subparser in (train, play, plan, corpus, warmup, serve, prepare, launch):
         subparser.add_argument("settings", nargs="*", metavar="RECIPE | key=value", help=SETTINGS_HELP)
     _add_results_commands(group)
@@ -132,4 +134,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.settings += rest
-    return exit_status(lambda: arguments.run(arguments))
+    only_prints = arguments.run in (commands.plan, commands.corpus, commands.status, commands.logs)
+    return exit_status(lambda: arguments.run(arguments), only_prints)

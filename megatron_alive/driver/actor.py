@@ -10,8 +10,8 @@ from statistics import fmean
 import numpy as np
 
 from megatron_alive.actor.data_parallel import UpdateResult
-from megatron_alive.actor.group import RankGroup
-from megatron_alive.base.errors import RunError, UserError
+from megatron_alive.actor.group import LARGEST_SOUND_WEIGHT, RankGroup
+from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import ObjectiveConfig, OptimizerConfig
 from megatron_alive.objective.samples import (
     Metrics,
@@ -42,6 +42,9 @@ class Actor:
         self._optimizer = optimizer
         self._steps = steps
         self._skipped_in_a_row = 0
+        self._has_skipped_too_many = False
+        self._is_sound = True
+        self.is_ahead = False  # Its weights have moved since the last step that the run has counted.
 
     def train(self, samples: Sequence[Sample], step: int) -> Metrics:
         """Makes all the updates of a step."""
@@ -53,13 +56,17 @@ class Actor:
         staleness = max((step - 1 - sample.version for sample in samples if sample.version is not None), default=0)
         importance_weights = self._objective.importance_weights or staleness > 0
         start = time.perf_counter()
+        self.is_ahead = True
         results = self.ranks.update(updates, learning_rate, importance_weights, self._profiles.get(step))
         speed = self._speed_metrics(results, time.perf_counter() - start)
-        self._count_skipped(results, step)
+        self._count_skipped(results)
+        self._is_sound = self.ranks.has_sound_weights()
 
         trained = [item for update in updates for item in update]
         present = {sample.term for sample in samples}
         metrics = _update_metrics(results)
+        if not self._is_sound:
+            metrics["diverged"] = 1
         for term, coefficient in term_coefficients(self._objective).items():
             if term in present or term in ALWAYS_REPORTED:
                 loss = fmean(result.sums[f"loss/{term}"] for result in results)
@@ -88,14 +95,27 @@ class Actor:
             "speed/mfu": flops / seconds / sum(rank.peak_flops for rank in ranks),
         }
 
-    def _count_skipped(self, results: Sequence[UpdateResult], step: int) -> None:
+    def _count_skipped(self, results: Sequence[UpdateResult]) -> None:
         for result in results:
             self._skipped_in_a_row = 0 if math.isfinite(result.grad_norm) else self._skipped_in_a_row + 1
-            if self._skipped_in_a_row >= self._optimizer.max_skipped_updates:
-                raise RunError(
-                    f"Step {step}: {self._skipped_in_a_row} updates in a row had a gradient that is not finite. None "
-                    "of them changed the weights. Lower optimizer.lr, or look for broken weights or a failing GPU."
-                )
+            self._has_skipped_too_many |= self._skipped_in_a_row >= self._optimizer.max_skipped_updates
+
+    @property
+    def can_save(self) -> bool:
+        return self._is_sound and not self.is_ahead and not self.ranks.failure
+
+    def reason_to_stop(self) -> str | None:
+        if not self._is_sound:
+            return (
+                f"the weights have diverged: some are not finite, or past {LARGEST_SOUND_WEIGHT:,}. They were not "
+                "saved. Lower optimizer.lr, or look for a broken model or a failing GPU."
+            )
+        if self._has_skipped_too_many:
+            return (
+                f"{self._optimizer.max_skipped_updates} updates in a row had a gradient that is not finite. None of "
+                "them changed the weights. Lower optimizer.lr, or look for huge rewards or a failing GPU."
+            )
+        return None
 
 
 def _update_metrics(results: Sequence[UpdateResult]) -> Metrics:

@@ -79,7 +79,7 @@ class Checkpoints:
                     explaining_a_full_disk("The adapter was not exported", own.adapter),
                     atomic_folder(own.adapter) as folder,
                 ):
-                    actor.ranks.export_adapter(folder, record.base)
+                    actor.ranks.export_adapter(folder, record.public_base)
             with explaining_a_full_disk("The model was not exported", own.export), atomic_folder(own.export) as folder:
                 self._export(policy, folder, step)
 
@@ -91,7 +91,7 @@ class Checkpoints:
             shutil.copyfile(answers, folder / self._folder.best_answers.name)
 
     def _export(self, policy: Policy, folder: Path, step: int) -> None:
-        self._policies.take_turn(policy).ranks.export(folder)
+        self._policies.take_turn(policy).ranks.export(folder, policy.inputs.assets)
         _note_stop_ids(folder, policy.inputs)
         (folder / EXPORTED_STEP).write_text(str(step))
 
@@ -116,7 +116,7 @@ class Checkpoints:
                 folder, config = checkpoint / policy.name, policy.inputs.model.config
                 folder.mkdir(exist_ok=True)
                 updates = policy.actor.ranks.save(folder, with_optimizer)
-                copy_assets(policy.inputs.folder, folder, config.model.dtype)
+                copy_assets(policy.inputs.assets, folder, config.model.dtype)
                 _note_stop_ids(folder, policy.inputs)
                 lora_record = policy.inputs.lora_record
                 write_manifest(

@@ -27,6 +27,11 @@ class ModelInputs:
     context: int = 0  # the longest sequence that its servers must take
     prompts: Prompts | None = None
     lora_record: LoraRecord | None = None  # for its checkpoints, if it trains adapters
+    kept_assets: Path | None = None  # the run's own copy of the config and the tokenizer
+
+    @property
+    def assets(self) -> Path:
+        return self.kept_assets or self.folder
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Inputs:
     corpus: Corpus | None = None
     eval_sets: Sequence[EvalSet] = ()
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each model and of the corpus
+    is_rehearsal: bool = False  # as in a smoke test
 
     @property
     def policy(self) -> ModelInputs:

@@ -1,10 +1,14 @@
 """The training loop. Whenever it awaits, `rollouts` goes on playing the steps that have started."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from megatron_alive.base.errors import GaveUp, Interrupted, PluginError, ServerError
+from megatron_alive.base.errors import GaveUp, Interrupted, RankError
 from megatron_alive.base.stop import Stop
-from megatron_alive.base.terminal import say
+from megatron_alive.base.tasks import in_thread
+from megatron_alive.base.terminal import say, warn
 from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
 from megatron_alive.driver.policies import Policies
@@ -21,24 +25,43 @@ class Loop:
     checkpoints: Checkpoints
     evaluation: PeriodicEvaluation
     stop: Stop
+    saves_at_any_end: bool = True
 
     async def run(self) -> None:
-        """Takes the steps that are left. If it has to stop early while the actor is unharmed, it saves first."""
-        async with self.rollouts as rollouts:
-            try:
-                if not rollouts.is_over:
-                    await rollouts.publish()
-                await self.evaluation.after_step(rollouts.progress.step, rollouts.is_over)
-                while not rollouts.is_over:
-                    self.stop.check_before_step()
-                    await self.take_step(rollouts.progress.step + 1)
-                    await self.checkpoints.after_step(rollouts.progress, rollouts.ahead, rollouts.is_over)
-                    await self.measure(rollouts.progress.step)
-            except (Interrupted, ServerError, PluginError, GaveUp) as error:
+        """Takes the steps that are left."""
+        async with self.rollouts as rollouts, self._saving_at_any_end():
+            if not rollouts.is_over:
+                await rollouts.publish()
+            await self.evaluation.after_step(rollouts.progress.step, rollouts.is_over)
+            while not rollouts.is_over:
+                self.stop.check_before_step()
+                await self.take_step(rollouts.progress.step + 1)
+                await self.checkpoints.after_step(rollouts.progress, rollouts.ahead, rollouts.is_over)
+                await self.measure(rollouts.progress.step)
+
+    async def export(self) -> None:
+        async with self._saving_at_any_end():
+            await in_thread(self.checkpoints.export, self.rollouts.progress.step)
+
+    @asynccontextmanager
+    async def _saving_at_any_end(self) -> AsyncIterator[None]:
+        """Whatever stops the run, the last trained step is saved first if the ranks still hold it, and it is sound."""
+        try:
+            yield
+        except BaseException as error:
+            progress, task = self.rollouts.progress, asyncio.current_task()
+            # A second Ctrl-C does not wait. asyncio passes it on by cancelling this task.
+            is_impatient = isinstance(error, KeyboardInterrupt) or bool(task and task.cancelling())
+            if self.saves_at_any_end and self.policies.can_save and not (is_impatient or isinstance(error, RankError)):
                 if isinstance(error, Interrupted):
-                    say(f"Saving step {rollouts.progress.step} and stopping: {error}.")
-                await self.checkpoints.save(rollouts.progress, rollouts.ahead)
-                raise
+                    say(f"Saving step {progress.step} and stopping: {error}.")
+                try:
+                    await self.checkpoints.save(progress, self.rollouts.ahead)
+                except Exception as failure:
+                    if isinstance(error, Interrupted):
+                        raise
+                    warn(f"Step {progress.step} could not be saved: {failure}")
+            raise
 
     async def measure(self, step: int) -> None:
         """Scores what is due, and gives up on a run that learns nothing or makes the model worse."""
@@ -54,10 +77,13 @@ class Loop:
         clock = StepClock(self.policies)
         batch = await self.rollouts.take()
         clock.lap("wait")
-        metrics = batch.metrics | await self.policies.train(batch.samples, step)
+        metrics = batch.metrics | await self.policies.train(batch.samples, step, batch.probe)
         clock.lap("update")
         self.rollouts.advance()
+        self.policies.count_step()
         try:
+            if reason := self.policies.reason_to_stop():
+                raise GaveUp(f"Step {step}: {reason}")
             await self.rollouts.publish()
         finally:  # The step is trained, so it is recorded even if no server takes its weights.
             clock.lap("publish")

@@ -67,14 +67,35 @@ class Policies:
             if policy.actor:
                 policy.actor.ranks.check()
 
-    async def train(self, samples: Sequence[Sample], step: int) -> Metrics:
-        """Trains each model on the samples of its own terms. In a second model's turn, the metrics are that one's."""
+    @property
+    def can_save(self) -> bool:
+        """Tells whether every trained model's ranks are well, and hold sound weights of the last step that counts."""
+        return all(actor.can_save for actor in self._actors())
+
+    def count_step(self) -> None:
+        """Call it when the step that was trained has become the run's last."""
+        for actor in self._actors():
+            actor.is_ahead = False
+
+    def reason_to_stop(self) -> str | None:
+        return next(filter(None, (actor.reason_to_stop() for actor in self._actors())), None)
+
+    def _actors(self) -> list[Actor]:
+        return [policy.actor for policy in self.all if policy.actor]
+
+    async def train(self, samples: Sequence[Sample], step: int, probe: Sample | None = None) -> Metrics:
+        """Trains each model on the samples of its own terms. In a second model's turn, the metrics are that one's.
+
+        The `probe` has no loss. It measures the policy's gap if none of the policy's samples can.
+        """
         metrics: Metrics = {}
         policy_rests = self._policy_rests(samples, step)
         for policy in self.trained:
             terms = policy.inputs.model.terms
             own_samples = [sample for sample in samples if sample.term in terms]
             if policy is self.main:
+                if probe and all(sample.sampler_logprobs is None for sample in own_samples):
+                    own_samples.append(probe)
                 if not policy_rests:
                     metrics |= await in_thread(self._train, policy, own_samples, step)
             elif own_samples or policy_rests:
@@ -111,8 +132,8 @@ class Policies:
     def _check_logprob_gap(self, metrics: Metrics, step: int) -> None:
         gaps = [value for key, value in metrics.items() if key.endswith("logprob_gap") and value is not None]
         gap = max(gaps, default=0)
-        # NaN comes with a skipped update, and those have a limit of their own.
-        if gap <= self._max_logprob_gap or math.isnan(gap):
+        # NaN comes with a skipped update, and those have a limit of their own. Divergence has its own error too.
+        if gap <= self._max_logprob_gap or math.isnan(gap) or metrics.get("diverged"):
             return
         if metrics["staleness"]:
             cause = (

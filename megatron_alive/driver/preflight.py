@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.base.plugins import check_signature
+from megatron_alive.base.watchdog import WATCHDOG
 from megatron_alive.checkpoint.fingerprint import model_fingerprint
 from megatron_alive.checkpoint.lora_record import LoraRecord
 from megatron_alive.checkpoint.manifest import is_megatron
@@ -15,6 +16,7 @@ from megatron_alive.config.layout import model_problems
 from megatron_alive.config.run_models import RunModel, run_models
 from megatron_alive.config.schema import Config
 from megatron_alive.driver.inputs import Inputs, ModelInputs, suited_to_model
+from megatron_alive.driver.kept_models import with_kept_models
 from megatron_alive.driver.modes import Mode, choose_mode
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
@@ -31,7 +33,7 @@ def settled(config: Config) -> Config:
     That reports any fault. A shipped recipe's model has its prompts, and is not fetched for this.
     """
     with suppress(UserError):
-        config = as_it_began(config, RunFolder(config.run.dir))
+        config = with_kept_models(as_it_began(config, RunFolder(config.run.dir)))
         if config.model.path and config.model.path not in SHIPPED_MODELS and not config.run.replay:
             config = suited_to_model(config, locate_model(config.model.path, ASSETS))
     return config
@@ -42,6 +44,9 @@ def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
     problems = list(known_problems)
     with collecting(problems):
         config = choose_mode(config).settled_config()
+    with collecting(problems):
+        config = with_kept_models(config)
+    WATCHDOG.seconds = config.run.function_seconds
     if config.model.path and not config.run.replay:
         with collecting(problems):
             config = suited_to_model(config, locate_model(config.model.path, ASSETS))

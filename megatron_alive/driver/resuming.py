@@ -65,7 +65,10 @@ def _load(config: Config, step: int, checkpoint: Path, policies: Policies) -> Re
         verify_checksums(checkpoint / name, policy.actor.ranks.checksums(checkpoint / name))
     for policy in policies.trained:
         updates = _optimizer_updates(checkpoint / policy.name, config.actor.freeze_router, config.checkpoint)
-        policies.take_turn(policy).ranks.load(checkpoint / policy.name, updates)
+        ranks = policies.take_turn(policy).ranks
+        ranks.load(checkpoint / policy.name, updates)
+        if not ranks.has_sound_weights():
+            raise DamagedCheckpoint(f"{checkpoint / policy.name} is of no use: its weights have diverged.")
 
     if config.run.accept_changes and (checkpoint / AHEAD).exists():
         remove_folder(checkpoint / AHEAD)  # Other settings generated it, which a later resume could not tell.

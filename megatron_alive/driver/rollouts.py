@@ -55,8 +55,8 @@ class Rollouts:
     @property
     def ahead(self) -> Batch | None:
         """Returns the next step's batch if it has been played ahead to its end. A checkpoint keeps it."""
-        if self._max_staleness and self._started and self._started[0].done() and not self._started[0].exception():
-            return self._started[0].result()
+        if self._max_staleness and self._started and (following := self._started[0]).done():
+            return None if following.cancelled() or following.exception() else following.result()
         return None
 
     async def take(self) -> Batch:

@@ -146,6 +146,7 @@ class SelfPlaySource(BatchSource):
             episodes=[episode.record() for episode in episodes[: config.run.episodes_kept]],
             example=example(episodes),
             failing_outputs=failing_outputs(episodes),
+            probe=_probe(episodes),
         )
 
     def _server_metrics(self, requests: list[StepRequests]) -> Metrics:
@@ -185,3 +186,13 @@ class SelfPlaySource(BatchSource):
             check_distilled(sum(sample.term == "distill" for sample in samples), sum(readable))
         if external.counts and not any(task.output.text for task in tasks):
             raise ServerError(f"The constructor's endpoint wrote nothing in a whole step; {external.last_refusal}")
+
+
+def _probe(episodes: list[Episode]) -> Sample | None:
+    """Returns an output by which a step that trains only on texts, as in a warm-up, can still measure the gap."""
+    tasks = [task for episode in episodes for task in episode.tasks]
+    outputs = [solution.attempt.output for task in tasks for solution in task.solutions] + [t.output for t in tasks]
+    for output in outputs:
+        if output.author == "policy" and output.logprobs is not None and len(output.ids):
+            return Sample(0, "solver", output.prompt_ids, output.ids, 0.0, output.logprobs, weight=0.0)
+    return None

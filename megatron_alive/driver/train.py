@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from megatron_alive.base.errors import GaveUp, Interrupted, MustRestart, PluginError, RunError, collecting
+from megatron_alive.base.errors import GaveUp, Interrupted, MustRestart, PluginError, RankError, RunError, collecting
 from megatron_alive.base.stop import Stop
-from megatron_alive.base.terminal import say, warn
+from megatron_alive.base.terminal import forgiving_output, say, warn
 from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.schema import Config
 from megatron_alive.driver import warmup
@@ -16,6 +17,7 @@ from megatron_alive.driver.checkpoints import Checkpoints, check_disk
 from megatron_alive.driver.earlier_run import check_earlier_run
 from megatron_alive.driver.heldout_scores import HeldOutScores
 from megatron_alive.driver.inputs import Inputs
+from megatron_alive.driver.kept_models import keep_models
 from megatron_alive.driver.loop import Loop
 from megatron_alive.driver.modes import choose_mode
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
@@ -27,7 +29,7 @@ from megatron_alive.driver.resuming import resume
 from megatron_alive.driver.rollouts import Rollouts
 from megatron_alive.driver.staged_warmup import StagedWarmup
 from megatron_alive.plan.disk import disk_needs
-from megatron_alive.process.machine import visible_gpus
+from megatron_alive.process.machine import cpu_has_bfloat16, visible_gpus
 from megatron_alive.process.placement import Placement, local_placement
 from megatron_alive.records.budget import Budget
 from megatron_alive.records.failures import steps_without_usable_task
@@ -38,17 +40,23 @@ from megatron_alive.records.recorder import Recorder, archive_attempt, record_fa
 from megatron_alive.records.saved_config import write_config
 
 
+@forgiving_output()
 def train(config: Config) -> Path:
     """Runs, or resumes, a training on this machine. Returns the run's folder."""
     return train_at(None, config)
 
 
-def train_at(placement: Placement | None, config: Config, known_problems: Sequence[str] = ()) -> Path:
-    """Trains on a Slurm job's placement, or else on this machine. `known_problems` are reported with any others."""
+def train_at(
+    placement: Placement | None, config: Config, known_problems: Sequence[str] = (), is_rehearsal: bool = False
+) -> Path:
+    """Trains on a Slurm job's placement, or else on this machine. `known_problems` are reported with any others.
+
+    A rehearsal's weights are thrown away, so it writes no `hf/`, and does not save when it is stopped.
+    """
     config, problems = settled(config), list(known_problems)
     with collecting(problems):
         placement = placement or local_placement(config, visible_gpus())
-    inputs = preflight(config, problems)
+    inputs = replace(preflight(config, problems), is_rehearsal=is_rehearsal)
     assert placement
 
     folder = RunFolder(config.run.dir)
@@ -69,7 +77,8 @@ def train_at(placement: Placement | None, config: Config, known_problems: Sequen
         for name, endpoint in choose_mode(config).endpoints(folder.saved_step()).items():
             probe_endpoint(name, endpoint, stop)
 
-        _introduce(inputs, folder)
+        inputs = keep_models(inputs, folder)
+        _introduce(inputs, folder, placement.sharing.on_gpu)
         step = _train_despite_running_out(inputs, placement, folder, stop)
     if step is None:
         return folder.path
@@ -94,7 +103,7 @@ def _train_despite_running_out(inputs: Inputs, placement: Placement, folder: Run
 
 
 def _train(inputs: Inputs, placement: Placement, folder: RunFolder, stop: Stop) -> int | None:
-    """Returns the step that it has exported, or None if it was only to generate a staged warm-up."""
+    """Returns the step that it has exported, or None after a rehearsal or the generating of a staged warm-up."""
     config = inputs.config
     with running_policies(inputs.models, placement, folder, stop, choose_mode(config).max_logprob_gap) as policies:
         if config.teacher.stage == "generate":
@@ -106,7 +115,9 @@ def _train(inputs: Inputs, placement: Placement, folder: RunFolder, stop: Stop) 
             _run(loop, folder)
         if loop.recorder.last_example:
             say(f"\nOne of the last tasks:\n{loop.recorder.last_example}\n")
-        loop.checkpoints.export(loop.rollouts.progress.step)
+        if inputs.is_rehearsal:
+            return None
+        asyncio.run(loop.export())
     return loop.rollouts.progress.step
 
 
@@ -120,9 +131,20 @@ def _run(loop: Loop, folder: RunFolder) -> None:
             say(f"The whole input on which your function failed is in {folder.failed_input}.")
         if warning := folder.stale_export_warning():
             warn(warning)
+        if not (loop.policies.can_save or isinstance(error, RankError)):
+            say(_way_back(folder))
         if isinstance(error, GaveUp):
             _conclude(folder, loop.rollouts.progress.step, is_exported=False)
         raise
+
+
+def _way_back(folder: RunFolder) -> str:
+    if not folder.saved_step():
+        return "There is no sound checkpoint, so the same command with other settings starts again."
+    return (
+        f"The last sound checkpoint is of step {folder.saved_step()}. To go on from it, repeat the command with "
+        "other settings and run.accept_changes=true."
+    )
 
 
 def _conclude(folder: RunFolder, step: int, is_exported: bool) -> None:
@@ -153,10 +175,10 @@ def open_loop(inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop)
     checkpoints = Checkpoints(config.checkpoint, folder, policies, stop, step)
     with closing(Recorder(folder, config)) as recorder:
         evaluation = PeriodicEvaluation(inputs, policies, folder, recorder, checkpoints, stop)
-        yield Loop(rollouts, policies, recorder, checkpoints, evaluation, stop)
+        yield Loop(rollouts, policies, recorder, checkpoints, evaluation, stop, not inputs.is_rehearsal)
 
 
-def _introduce(inputs: Inputs, folder: RunFolder) -> None:
+def _introduce(inputs: Inputs, folder: RunFolder, on_gpu: bool) -> None:
     config = inputs.config
     if inputs.corpus:
         for index in inputs.corpus.indexes:
@@ -179,5 +201,7 @@ def _introduce(inputs: Inputs, folder: RunFolder) -> None:
         say(f"{len(inputs.corpus.held_out):,} document(s) are held out, to measure the run.")
     elif config.eval.heldout_documents and not config.run.replay:
         warn("There is no corpus, or too small a one, to hold documents out of. The run has no held-out score.")
+    if config.model.dtype == "bfloat16" and not (on_gpu or cpu_has_bfloat16()):
+        warn("This CPU has no instructions for bfloat16, which will be very slow. Set model.dtype=float32.")
     policy = inputs.policy.model
     say(f"Starting {policy.ranks} rank(s) and {policy.servers} server(s); see {folder.logs}")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 Environment = dict[str, str]
 # torch maps each large tensor anew. In small pages, faulting those in takes as long as the arithmetic on them.
@@ -21,6 +22,10 @@ def visible_gpus() -> list[str]:
     if chosen is None or not present:
         return present
     return [gpu for gpu in chosen.split(",") if gpu not in ("", "-1")]
+
+
+def cpu_has_bfloat16() -> bool:
+    return "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def process_environment(gpus: list[str], processes_at_once: int) -> Environment:

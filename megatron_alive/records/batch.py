@@ -22,6 +22,7 @@ class Batch:
     episodes: list[dict[str, Any]] = field(default_factory=list)  # those that are kept, as their lines
     example: str | None = None
     failing_outputs: dict[str, str] = field(default_factory=dict)  # one for each warning that an output can show
+    probe: Sample | None = None  # one of the policy's outputs, with a weight of 0; a checkpoint does not keep it
 
 
 def write_ahead(checkpoint: Path, batch: Batch) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_lines
 from megatron_alive.base.terminal import warn
-from megatron_alive.checkpoint.manifest import EXPORTED_STEP
+from megatron_alive.checkpoint.manifest import EXPORTED_STEP, START
 from megatron_alive.config.benchmarks import HELD_OUT
 from megatron_alive.records.budget import Budget
 
@@ -74,6 +74,10 @@ class RunFolder:
     def of_model(self, name: str) -> "RunFolder":
         """Returns the folder for one model's logs and export. The policy's is the run's own."""
         return RunFolder(self.path / name)
+
+    def start_of(self, name: str) -> Path:
+        """Returns the folder of what the run keeps of the model that one of its models began as."""
+        return self.path / START / (name or "policy")
 
     def earlier_config(self, step: int, number: int) -> Path:
         """Returns the file for settings that held until this step. `number` counts the changes at one step, from 1."""
@@ -151,6 +155,15 @@ class RunFolder:
         if exported > saved or (exported == saved and prefer_export):
             return self.export
         return by_step(self.checkpoints)[saved]
+
+
+def is_a_runs_model(model: Path) -> bool:
+    """Tells whether a run wrote this model into its own folder, where it may replace or delete it."""
+    kinds = CHECKPOINTS, SNAPSHOTS, EXPORT, BEST, START
+    return any(
+        set(model.relative_to(parent).parts[:2]) & set(kinds) and RunFolder(parent).is_run()
+        for parent in model.parents[:3]
+    )
 
 
 def _exported_step(model: Path) -> int:

@@ -36,7 +36,7 @@ def rewind(folder: RunFolder, step: int) -> None:
         # A run that starts again may have another model, so it keeps no score of step 0 either.
         kept = [line for line in folder.read_evaluations() if step > 0 and line["step"] <= step]
         write_atomically(folder.evaluations, encode_lines(kept))
-    for parent in (folder.episodes, folder.samples, folder.answers):
+    for parent in (folder.episodes, folder.samples, folder.answers, folder.snapshots):
         for number, path in by_step(parent).items():
             if number > step and path.is_dir():
                 shutil.rmtree(path)

@@ -1,6 +1,5 @@
 """A user's own rewards: what their functions are given, and how the result takes the place of the paper's reward."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,8 @@ PAPER = "paper"
 # A part's name becomes part of a metric's.
 PART_NAME = re.compile(r"\w[\w .-]{0,39}")
 MAX_PARTS = 32
+# Advantages are float32, and their squares are summed.
+LARGEST_REWARD = 1e15
 
 
 @dataclass(frozen=True)
@@ -138,11 +139,10 @@ async def _ask(role: str, function: str, shown: Solution | Task) -> tuple[float,
         return float(result), {}
     if isinstance(result, Mapping) and 0 < len(result) <= MAX_PARTS and all(map(_is_part, result.items())):
         parts = {name: float(value) for name, value in result.items()}
-        if math.isfinite(total := sum(parts.values())):
-            return total, parts
+        return sum(parts.values()), parts
     cause = (
-        f"returned {result!r:.200}, but must return a finite number, or a dict of up to {MAX_PARTS} such numbers "
-        "under short names without slashes."
+        f"returned {result!r:.200}, but must return a finite number within ±{LARGEST_REWARD:g}, or a dict of up to "
+        f"{MAX_PARTS} such numbers under short names without slashes."
     )
     raise plugin_fault(setting, cause, [shown])
 
@@ -154,6 +154,6 @@ def _is_part(item: tuple[object, object]) -> bool:
 
 def _is_finite(value: object) -> bool:
     try:
-        return isinstance(value, Real | np.bool_) and math.isfinite(value)
+        return isinstance(value, Real | np.bool_) and abs(float(value)) <= LARGEST_REWARD
     except OverflowError:  # an integer that no float can hold
         return False

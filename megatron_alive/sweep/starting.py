@@ -1,7 +1,6 @@
 """Starts a sweep's runs, no more than so many at once: on this machine, or on Slurm."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -44,8 +43,6 @@ def run_here(recipes: dict[str, Path], folder: Path, local_cluster: str | None, 
     command += ["launch", "--cluster", local_cluster] if local_cluster else ["train"]
     logs = folder / "logs"
     logs.mkdir(exist_ok=True)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # The runs would not notice a closed terminal.
-        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
     waiting = list(recipes)
     running: dict[int, _Started] = {}  # by slot

@@ -278,8 +278,17 @@ def test_an_update_with_a_gradient_that_is_not_finite_is_skipped(replay):
     assert all(tensor.isfinite().all() for tensor in stored_tensors(RUN / "hf").values())
 
 
-def test_several_such_updates_in_a_row_stop_the_run(replay, tiny):
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_several_such_updates_in_a_row_stop_the_run_which_keeps_its_steps(replay):
+    for step in (3, 4, 5):
+        poison(step)
+    assert "Step 5: 3 updates in a row" in replay("checkpoint.every=0", status=1)
+    assert saved() == [5] and recorded() == [1, 2, 3, 4, 5]
+
+
+def test_a_model_with_broken_weights_stops_at_once(replay, tiny):
     model = Path(shutil.copytree(tiny("qwen3"), "model"))
     tensors = stored_tensors(tiny("qwen3")) | {"model.norm.weight": torch.full((64,), torch.nan)}
     save_file(tensors, model / "model.safetensors")
-    assert "Step 3: 3 updates in a row" in replay(f"model.path={model}", status=1)
+    output = replay(f"model.path={model}", status=1)
+    assert "Step 1: the weights have diverged" in output and "no sound checkpoint" in output
