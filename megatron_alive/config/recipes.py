@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
+from urllib.parse import urlsplit
 
 import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.config.credentials import ADDRESSES, KEY_VARIABLES, PASSED_ON, refuse_secrets, secret_in
 from megatron_alive.config.migration import migrated
 from megatron_alive.config.rules import broken_rules
 from megatron_alive.config.schema import Config, Section
@@ -22,8 +24,8 @@ PROVENANCE_KEYS = ("format_version", "written_by")
 BASE_PROMPTS = "base-prompts"
 # The settings of a role that make up its prompt, and are written for each other.
 WORDING = ("template", "examples", "reply_start", "pattern")
-# A wrong address may hold a password, so messages do not repeat these values.
-SECRET_KEYS = ("rollout.urls", "teacher.url", "constructor.url")
+# Where a value is malformed, a secret in it cannot be told from the rest, so messages do not repeat these values.
+SECRET_KEYS = ADDRESSES + KEY_VARIABLES + PASSED_ON
 # Parents may be shared, so a few files can inherit from each other in very many ways.
 MAX_INHERITED = 200
 VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "custom_reward_function.", "reward_model.")
@@ -66,7 +68,8 @@ def own_or_shipped(name: str, kind: str, subfolder: str) -> Path:
         return own
     shipped = {path.stem: path for path in (conf_folder() / subfolder).glob("*.yaml")}
     if name not in shipped:
-        raise UserError(f"There is no {kind} file {name!r}. The shipped ones are: {', '.join(sorted(shipped))}.")
+        shown = _quoted(name, instead="of that name")
+        raise UserError(f"There is no {kind} file {shown}. The shipped ones are: {', '.join(sorted(shipped))}.")
     return shipped[name]
 
 
@@ -87,9 +90,11 @@ def read_config(
 ) -> tuple[Config, list[str]]:
     """Returns the config and what is wrong with it. Bad values fall back to defaults, so the other checks can run too.
 
-    `first` is the content of a recipe that comes before the arguments.
+    `first` is the content of a recipe that comes before the arguments. A secret raises at once, since those other
+    checks would show it.
     """
     values = _merged_values(arguments, first or {})
+    refuse_secrets(values)
     unknown = [key for key in values if key not in SETTINGS]
     problems = [_unknown_key(key, values[key]) for key in unknown[:MAX_UNKNOWN_KEYS]]
     config, rejected = _validate({key: value for key, value in values.items() if key in SETTINGS})
@@ -117,13 +122,25 @@ def _merged_values(arguments: Sequence[str], first: dict[str, Any]) -> dict[str,
 
 
 def overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """Returns the later values over the earlier. A role's new template or pattern ends the old one's examples."""
+    """Returns the later values over the earlier.
+
+    A role's new template or pattern ends the old one's examples, and an API on another host does not get the old key.
+    """
     outdated = set()
     for key in later:
         role, _, name = key.rpartition(".")
         if role.startswith("prompts.") and name in ("template", "pattern"):
             outdated |= {f"{role}.examples", f"{role}.reply_start"}
+        if name == "url" and earlier.get(key) and _host(earlier[key]) != _host(later[key]):
+            outdated.add(f"{role}.key_variable")
     return {key: value for key, value in earlier.items() if key not in outdated} | later
+
+
+def _host(url: object) -> str | None:
+    try:
+        return urlsplit(str(url)).hostname
+    except ValueError:
+        return None
 
 
 def shipped_values(name: str) -> dict[str, Any]:
@@ -197,11 +214,16 @@ def validation_problems(errors: ValidationError, hide: tuple[str, ...]) -> dict[
             problems[key] = f"{key} is not a setting."
         else:
             reason = error["msg"].replace("Input should", "it should").replace("a valid tuple", "a list, like [a, b]")
-            found = "wrong" if key.startswith(hide) else repr(error["input"])[:SHOWN_CHARACTERS]
+            found = "wrong" if key.startswith(hide) else _quoted(error["input"], instead="wrong")
             if error["type"] == "string_type" and isinstance(error["input"], int | float):
                 reason += ", so put it in quotes"
             problems[key] = f"{key} is {found}: {reason[0].lower()}{reason[1:]}."
     return problems
+
+
+def _quoted(value: object, instead: str) -> str:
+    """Returns a wrong value as a message shows it. It may have been meant for any setting, and so hold a secret."""
+    return instead if secret_in(value) else repr(value)[:SHOWN_CHARACTERS]
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -239,7 +261,8 @@ def find_recipe(name: str, beside: Path) -> Path:
         if path is not None and _is_file(path):
             return path.resolve()
     hint = f" To set it, write {name}=VALUE." if name in SETTINGS else ""
-    raise UserError(f"There is no recipe file {name!r}.{hint} The shipped recipes are: {', '.join(shipped)}.")
+    shown = _quoted(name, instead="of that name")
+    raise UserError(f"There is no recipe file {shown}.{hint} The shipped recipes are: {', '.join(shipped)}.")
 
 
 def _read_recipe(path: Path, children: tuple[Path, ...], opened: list[Path]) -> dict[str, Any]:
@@ -284,7 +307,7 @@ def _read_override(override: str) -> dict[str, Any]:
 def _unknown_key(key: str, value: object) -> str:
     if key in SECTIONS:
         names = ", ".join(setting for setting in SETTINGS if setting.startswith(f"{key}."))
-        return f"{key} is a section, and cannot be {repr(value)[:SHOWN_CHARACTERS]}. Its settings are: {names}."
+        return f"{key} is a section, and cannot be {_quoted(value, instead='a value')}. Its settings are: {names}."
     if key.startswith(VERL_SECTIONS):
         return f"{key} is not a setting. docs/verl.md maps verl's keys to ours."
     spelled_out = key.replace("learning_rate", "lr")

@@ -8,7 +8,15 @@ import regex
 
 from megatron_alive.config.benchmarks import benchmark_problems
 from megatron_alive.config.phases import main_terms, warmup_steps
-from megatron_alive.config.schema import Config, DataConfig, EvalConfig, PromptsConfig, RoleConfig, SourceConfig
+from megatron_alive.config.schema import (
+    Config,
+    DataConfig,
+    EndpointConfig,
+    EvalConfig,
+    PromptsConfig,
+    RoleConfig,
+    SourceConfig,
+)
 from megatron_alive.text.templates import COLUMN_FIELD, FIELDS, HINTS, parse, template_problems
 
 CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
@@ -121,10 +129,6 @@ def _endpoint_rules(config: Config) -> Iterator[str]:
             yield f"{name}.url must be like https://host/v1, without a password or query: see {name}.key_variable."
         if endpoint.url and not endpoint.model:
             yield f"{name}.url is set, but {name}.model is not."
-        if not regex.fullmatch(r"[A-Z_][A-Z0-9_]*", endpoint.key_variable):
-            yield f"{name}.key_variable must be the name of a variable, such as OPENAI_API_KEY, and not the key."
-        if any(regex.search(r"(?i)(key|authorization|secret|headers)$", option) for option in endpoint.options):
-            yield f"{name}.options is saved with the run, so it takes no key. See {name}.key_variable."
     if teacher.template:
         yield from template_problems("teacher.template", teacher.template, *FIELDS["reviewer"])
     if teacher.stage != "live" and not warmup_steps(config):
@@ -143,11 +147,16 @@ def missing_endpoints(config: Config) -> Iterator[str]:
     if not teacher.url and (reviews_in_warmup or reviews_after_warmup):
         yield "The teacher reviews in this run, so it needs teacher.url and teacher.model."
     for endpoint in (teacher, config.constructor):
-        key = os.environ.get(endpoint.key_variable, "").strip()
-        if endpoint.url and not (key.isascii() and key.isprintable()):
-            yield f"The key in {endpoint.key_variable} has characters that no key has, such as curly quotes."
+        yield from key_problems(endpoint)
     if config.selfplay.constructor == "external" and not config.constructor.url:
         yield "selfplay.constructor is external, so it needs constructor.url and constructor.model."
+
+
+def key_problems(endpoint: EndpointConfig) -> Iterator[str]:
+    """Yields a message if the endpoint's key could not be sent."""
+    key = os.environ.get(endpoint.key_source, "").strip()
+    if endpoint.url and not (key.isascii() and key.isprintable()):
+        yield f"The key in {endpoint.key_source} has characters that no key has, such as curly quotes."
 
 
 def prompt_problems(prompts: PromptsConfig, task: str) -> Iterator[str]:
@@ -190,6 +199,7 @@ def is_server_address(url: str) -> bool:
     """Returns whether this is an HTTP(S) address with no password or query, either of which could hold a secret."""
     try:
         parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and not ("@" in url or parts.query)
+        has_host = bool(parts.hostname) and parts.port != 0  # A port that is no number raises.
+        return parts.scheme in ("http", "https") and has_host and not ("@" in url or parts.query)
     except ValueError:
         return False

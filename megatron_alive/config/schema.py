@@ -1,6 +1,7 @@
 """Every setting, with its type, default and meaning. docs/configuration.md is generated from this file."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -28,6 +29,7 @@ FileFormats = Annotated[
 
 # What an OpenAI-compatible API takes where a request names no temperature.
 USUAL_TEMPERATURE = 1.0
+OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?", re.IGNORECASE)
 # The paper's (clip_low, clip_high) for each algorithm.
 PAPER_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
 Gpu = Annotated[str, BeforeValidator(standard_name)]
@@ -635,25 +637,38 @@ class EndpointConfig(Section):
     """The base URL of the OpenAI-compatible API that serves this model, such as `https://api.example.com/v1`."""
     model: str = ""
     """The name by which the API knows the model."""
-    key_variable: Name = "OPENAI_API_KEY"
-    """The name of the environment variable that holds the API key."""
+    key_variable: str = ""
+    """The name of the environment variable that holds the API key. If unset, OpenAI's own API gets `OPENAI_API_KEY`,
+    and any other gets [no key](teacher.md#keys).
+    """
     max_tokens: Count = 2048
     """The most tokens in one reply from the API, including any thinking."""
     temperature: NonNegative | None = None
     """The sampling temperature to ask the API for. If unset, none is sent, since many thinking models refuse one."""
     options: dict[str, Any] = Field(default={})
     """Extra fields for each API request. A null removes a field, as in `{max_tokens: null, max_completion_tokens:
-    4096}`.
+    4096}`. They are stored with the run, so a key among them is refused.
     """
     max_requests: Count = 32
     """The most requests that may be in flight to the API."""
     timeout_seconds: Positive = 300
     """How many seconds to wait for the reply to one API request."""
     patience_seconds: NonNegative = 900
-    """A failed API request is retried. When one has kept failing for this many seconds, the run saves and stops."""
+    """Failed API requests are retried. When they have failed for this many seconds with no success in between, the run
+    saves and stops.
+    """
     max_total_tokens: Whole = 0
     """The run saves and stops when the API's prompts and replies have used this many tokens in all. 0 means no limit.
     """
+
+    @property
+    def is_openai(self) -> bool:
+        return bool(OPENAI_URL.fullmatch(self.url))
+
+    @property
+    def key_source(self) -> str:
+        """Returns the variable whose value this API gets as its key. That is empty if it gets none."""
+        return self.key_variable or ("OPENAI_API_KEY" if self.is_openai else "")
 
 
 class TeacherConfig(EndpointConfig):

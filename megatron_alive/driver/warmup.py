@@ -6,6 +6,7 @@ from typing import Self
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say
+from megatron_alive.config.rules import key_problems
 from megatron_alive.config.schema import Config
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
@@ -53,6 +54,8 @@ def review(config: Config) -> None:
     folder = RunFolder(config.run.dir)
     if not config.teacher.url:
         raise UserError("teacher.url is not set.")
+    if problems := list(key_problems(config.teacher)):
+        raise UserError(*problems)
     if not folder.has_staged_warmup():
         raise UserError(f"{folder.path} has no {folder.warmup.name}/ to review. Run `alive warmup generate` first.")
     with locked_run(folder):

@@ -160,10 +160,8 @@ def _with_fetched_models(inputs: Inputs, cluster: Cluster) -> Config:
     for name in mode.benchmarks():
         open_benchmark(name, config.eval)
     for name, endpoint in mode.endpoints(RunFolder(config.run.dir).saved_step()).items():
-        if cluster.setup and endpoint.key_variable not in os.environ:
-            warn(
-                f"The {name} is not tried before the job: {endpoint.key_variable} is unset here, and setup may set it."
-            )
+        if cluster.setup and endpoint.key_source and endpoint.key_source not in os.environ:
+            warn(f"The {name} is not tried before the job: {endpoint.key_source} is unset here, and setup may set it.")
             continue
         try:
             probe_endpoint(name, endpoint.model_copy(update={"patience_seconds": 0}), Stop())

@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from megatron_alive import UserError
 from megatron_alive.driver.serve import _claiming_port
+from megatron_alive.launch.checks import checked_config
+from megatron_alive.launch.cluster import parse_cluster
 from tests.support.command import babble, free_port
 from tests.support.endpoint import chat_api, completion
+from tests.support.providers import EMPTY_ACCOUNTS, RATE_LIMITS
 
 
 class Started(Exception):
@@ -49,6 +53,18 @@ def test_an_endpoint_that_refuses_the_key_the_model_or_an_option(train, section,
         status, _, errors = train(f"{section}.url={api.url}", f"{section}.model=m", *external)
     assert (status, len(api.requests)) == (2, 1)
     assert cause in errors and f"{section}.url" in errors
+
+
+def test_a_launch_is_refused_with_an_empty_account_and_not_with_a_rate_limit(tiny, tmp_path, capsys):
+    cluster = parse_cluster({"account": "a", "container_image": "i", "mounts": ["/"]})
+    with chat_api(lambda _: EMPTY_ACCOUNTS["moonshot"]) as api:
+        settings = *babble(tmp_path, tiny("qwen3")), f"run.dir={tmp_path / 'run'}", f"data.cache={tmp_path}"
+        settings += f"teacher.url={api.url}", "teacher.model=m"
+        with pytest.raises(UserError, match="nothing left to spend"):
+            checked_config(settings, cluster, dry_run=False)
+        api.answer = lambda _: RATE_LIMITS["moonshot"]
+        checked_config(settings, cluster, dry_run=False)
+    assert "Too many requests" in capsys.readouterr().err
 
 
 def test_a_teacher_that_answers_is_tried_once_and_one_that_only_thinks_is_named(train, capsys):

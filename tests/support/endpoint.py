@@ -22,7 +22,8 @@ def chat_api(answer):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with lock:
-                api.requests.append(SimpleNamespace(at=time.monotonic(), key=self.headers["Authorization"], body=body))
+                key, sent = self.headers["Authorization"], str(self.headers)
+                api.requests.append(SimpleNamespace(at=time.monotonic(), key=key, headers=sent, body=body))
                 api.busy += 1
                 api.busiest = max(api.busiest, api.busy)
             status, headers, content = api.answer(body["messages"][0]["content"])
