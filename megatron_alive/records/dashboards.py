@@ -2,48 +2,73 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import Config
 from megatron_alive.records.folder import RunFolder
 
+TENSORBOARD = "TensorBoard"
+WANDB = "Weights & Biases"
+LAST_UPLOAD_SECONDS = 60  # Without a limit, a run that has ended waits for as long as W&B is out of reach.
+
 
 class Dashboards:
+    """A dashboard only shows a copy of metrics.jsonl, so one that fails is left out, and the run goes on."""
+
     def __init__(self, config: Config, folder: RunFolder, earlier: Sequence[dict[str, Any]]) -> None:
         """Writes TensorBoard's file anew from the `earlier` lines, so that it shows no step that was taken back."""
         self._board: Any = None
         self._wandb: Any = None
+        self._failed: set[str] = set()
         if config.run.tensorboard:
-            from tensorboard.summary import Writer
-
-            for path in folder.tensorboard.glob("events.out.tfevents.*"):
-                path.unlink()
-            self._board = Writer(str(folder.tensorboard))
+            with self._outliving(TENSORBOARD, "did not start"):
+                self._board = _start_tensorboard(folder)
             self.log(*earlier)
         if config.run.wandb:
-            try:
+            with self._outliving(WANDB, "did not start; try `wandb login`"):
                 self._wandb = _start_wandb(config, folder, is_resumed=bool(earlier))
-            except Exception as error:  # Its messages can repeat the key.
-                warn(f"Weights & Biases did not start ({type(error).__name__}); try `wandb login`. The run goes on.")
 
     def log(self, *lines: dict[str, Any]) -> None:
-        for line in lines:
-            values = {key: value for key, value in line.items() if isinstance(value, int | float)}
-            if self._board:
-                for key in values.keys() - {"step"}:
-                    self._board.add_scalar(key, float(values[key]), line["step"])
-            if self._wandb:
-                self._wandb.log(values)
-        if self._board:
-            self._board.flush()
+        numbers = [{key: value for key, value in line.items() if isinstance(value, int | float)} for line in lines]
+        if self._board and TENSORBOARD not in self._failed:
+            with self._outliving(TENSORBOARD, "failed, and gets no more metrics"):
+                for values in numbers:
+                    for key in values.keys() - {"step"}:
+                        self._board.add_scalar(key, float(values[key]), values["step"])
+                self._board.flush()
+        if self._wandb and WANDB not in self._failed:
+            with self._outliving(WANDB, "failed, and gets no more metrics"):
+                for values in numbers:
+                    self._wandb.log(values)
 
     def close(self) -> None:
         if self._board:
-            self._board.close()
+            with self._outliving(TENSORBOARD, "may lack the last metrics"):
+                self._board.close()
         if self._wandb:
-            self._wandb.finish()
+            with self._outliving(WANDB, "may lack the last metrics"):
+                self._wandb.finish()
+
+    @contextmanager
+    def _outliving(self, name: str, consequence: str) -> Iterator[None]:
+        """Turns a dashboard's first error into a warning. That names only its type, since W&B's can repeat the key."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if name not in self._failed:
+                self._failed.add(name)
+                warn(f"{name} {consequence} ({type(error).__name__}). The run goes on.")
+
+
+def _start_tensorboard(folder: RunFolder) -> Any:
+    from tensorboard.summary import Writer
+
+    for path in folder.tensorboard.glob("events.out.tfevents.*"):
+        path.unlink()
+    return Writer(str(folder.tensorboard))
 
 
 def _start_wandb(config: Config, folder: RunFolder, is_resumed: bool) -> Any:
@@ -55,7 +80,14 @@ def _start_wandb(config: Config, folder: RunFolder, is_resumed: bool) -> Any:
     if not (is_resumed and identity.exists()):
         identity.write_text(uuid.uuid4().hex)
     entity, _, project = config.run.wandb.rpartition("/")
-    quiet = wandb.Settings(console="off", disable_git=True, save_code=False, x_disable_meta=True, x_disable_stats=True)
+    settings = wandb.Settings(
+        console="off",
+        disable_git=True,
+        save_code=False,
+        x_disable_meta=True,
+        x_disable_stats=True,
+        finish_timeout=LAST_UPLOAD_SECONDS,
+    )
     started = wandb.init(
         entity=entity or None,
         project=project,
@@ -64,7 +96,7 @@ def _start_wandb(config: Config, folder: RunFolder, is_resumed: bool) -> Any:
         resume="allow",
         dir=folder.logs,
         config=config.model_dump(mode="json"),
-        settings=quiet,
+        settings=settings,
     )
     started.define_metric("*", step_metric="step")  # Its own counter cannot go back, as a resumed run does.
     return started

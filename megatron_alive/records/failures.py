@@ -28,6 +28,9 @@ MIN_SOLUTION_SHARE = 0.01  # of the solver's max_tokens
 MIN_REVIEW_MARGIN = 0.05
 MIN_ENTROPY = 0.01
 MIN_RATIO_TO_START = 0.25  # of the entropy, or of the solutions' length, to that in the run's first steps
+# The trainer computes in float32 at most, so a larger metric means nothing. Sums of such numbers would also overflow.
+LARGEST_METRIC = 3.4e38
+MOST_NAMED = 3  # of the metrics that are out of range
 
 Lines = Sequence[dict[str, Any]]
 
@@ -51,6 +54,15 @@ class Sizes:
         return cls(*(settings[key] for key in keys))
 
 
+def is_in_range(value: object) -> bool:
+    """Tells whether a metric's value is a number that can be averaged and drawn."""
+    return isinstance(value, int | float) and abs(value) <= LARGEST_METRIC
+
+
+def is_out_of_range(value: object) -> bool:
+    return isinstance(value, int | float) and not is_in_range(value)
+
+
 def steps_without_usable_task(metrics: Lines) -> int:
     """Counts such steps back from the last. A step that trains only on texts, as in a warm-up, needs no usable task."""
 
@@ -64,7 +76,7 @@ def steps_without_usable_task(metrics: Lines) -> int:
 def failures(metrics: Lines, sizes: Sizes) -> dict[str, str]:
     """Returns a warning for each failure that the metrics show, by its name. A missing metric gives none."""
     recent = metrics[-WINDOW:]
-    found = _poor_tasks(recent, sizes)
+    found = _divergence(recent) | _poor_tasks(recent, sizes)
 
     for role in ("constructor", "solver", "reviewer"):
         cut_off = _mean(recent, f"rate/cut_off/{role}") or 0
@@ -109,6 +121,22 @@ def failures(metrics: Lines, sizes: Sizes) -> dict[str, str]:
         found["clipped"] = (
             f"Nearly everything is clipped: {clipped:.0%} of the tokens in a step's later updates give no gradient. "
             "Lower objective.updates_per_step or optimizer.lr, or widen the clip."
+        )
+    return found
+
+
+def _divergence(recent: Lines) -> dict[str, str]:
+    found = {}
+    if skipping := [line for line in recent if line.get("skipped_updates")]:
+        found["diverged"] = (
+            f"The run may have diverged: in {len(skipping)} of its last {len(recent)} step(s) a gradient was not "
+            "finite, and its update was skipped. If that lasts, go on from an earlier checkpoint with a lower "
+            "optimizer.lr."
+        )
+    if extreme := list(dict.fromkeys(key for line in recent for key in line if is_out_of_range(line[key]))):
+        found["out_of_range"] = (
+            f"{len(extreme)} metric(s) are not finite or beyond float32's range, such as "
+            f"{', '.join(extreme[:MOST_NAMED])}. Check the size of your own rewards, and optimizer.lr."
         )
     return found
 
@@ -180,5 +208,5 @@ def _clipped_in_later_updates(lines: Lines) -> float | None:
 
 
 def _mean(lines: Lines, *keys: str) -> float | None:
-    values = [line[key] for line in lines for key in keys if isinstance(line.get(key), int | float)]
+    values = [line[key] for line in lines for key in keys if is_in_range(line.get(key))]
     return fmean(values) if values else None

@@ -75,11 +75,19 @@ def _drawing(chart: Chart, x_label: str, is_percent: bool, height: float = HEIGH
             axes.yaxis.set_major_formatter("{x:g}")  # A factor in the corner, such as 1e-6, is easy to miss.
         yield axes
         if is_percent:
-            bottom, top = axes.get_ylim()
-            axes.set_ylim(bottom=max(bottom, -0.02 * top))  # The axis goes only just below 0%.
+            _limit_to_rates(axes)
         content = io.BytesIO()
         figure.savefig(content, format="svg", metadata={"Date": None})
     chart.image = f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _limit_to_rates(axes: Any) -> None:
+    """Ends the axis just below 0% and at 100%, where the margins around the values would reach further."""
+    bottom, top = axes.get_ylim()
+    top = min(top, max(1, axes.dataLim.y1))
+    axes.set_ylim(max(bottom, -0.02 * abs(top)), top)
+    for line in axes.lines:  # A point at 100% lies on the edge, and is still drawn whole.
+        line.set(clip_on=False, in_layout=False)
 
 
 def curve(runs: Sequence[Run], key: str, title: str, note: str, is_percent: bool, is_noisy: bool) -> Chart:

@@ -9,6 +9,7 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_lines
+from megatron_alive.records.failures import is_in_range, is_out_of_range
 from megatron_alive.records.folder import RunFolder, by_step
 from megatron_alive.records.saved_config import read_saved_settings
 
@@ -45,11 +46,14 @@ class Run:
         return replace(self, metrics=metrics, evaluations=evaluations, parent=None)
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
-        """Returns the steps that have a number for this metric, and those numbers."""
-        lines = [line for line in self.metrics if isinstance(line.get(key), int | float)]
+        """Returns the steps that have a number for this metric, and those numbers. One out of range is left out."""
+        lines = [line for line in self.metrics if is_in_range(line.get(key))]
         if key.startswith("loss/"):  # A term that had nothing to train on is recorded with a loss of 0.
             lines = [line for line in lines if line.get(key.replace("loss/", "trained/")) != 0]
         return [line["step"] for line in lines], [line[key] for line in lines]
+
+    def steps_out_of_range(self, key: str) -> list[int]:
+        return [line["step"] for line in self.metrics if is_out_of_range(line.get(key))]
 
     def has(self, key: str) -> bool:
         """Tells whether any step has a number for this metric."""

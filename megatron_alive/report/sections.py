@@ -89,6 +89,7 @@ UPDATE = [
     Curve("experts/max_load", "Expert load", "The busiest expert's tokens, over the mean."),
     Curve("experts/unused", "Unused experts", "Those that got no token.", is_percent=True),
 ]
+SKIPPED = Curve("skipped_updates", "Skipped updates", "Their gradient was not finite.", is_noisy=False)
 TIME = [
     Curve("seconds/step", "Seconds a step", "Without saving or evaluating."),
     Curve("idle/trainer", "Idle trainer", "The share of a step in which it waits for rollouts.", is_percent=True),
@@ -109,6 +110,8 @@ def draw_sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
         "The update": _draw(runs, UPDATE),
         "Time": _draw(runs, TIME),
     }
+    if any(run.total(SKIPPED.metric) for run in runs):
+        sections["The update"] += _draw(runs, [SKIPPED])
     if any(run.without_parent().total("seconds/step") for run in runs):
         sections["Time"].append(charts.time_spent(runs))
     return sections
@@ -119,7 +122,7 @@ def _draw(runs: Sequence[Run], curves: Sequence[Curve]) -> list[Chart]:
     drawn = []
     undrawn = []
     for curve in curves:
-        absences = _explain_absences(runs, curve)
+        absences = " ".join(filter(None, [_explain_absences(runs, curve), _explain_gaps(runs, curve)]))
         if any(run.has(curve.metric) for run in runs):
             chart = charts.curve(runs, curve.metric, curve.title, curve.note, curve.is_percent, curve.is_noisy)
             chart.absences = absences
@@ -143,6 +146,16 @@ def _explain_absences(runs: Sequence[Run], curve: Curve) -> str:
     for reason, names in names_by_reason.items():
         whose = "" if names == [run.name for run in runs] else f" for {', '.join(names)}"
         sentences.append(f"No curve{whose}: {reason}.")
+    return " ".join(sentences)
+
+
+def _explain_gaps(runs: Sequence[Run], curve: Curve) -> str:
+    """Returns a sentence for each run that has values which no axis can hold."""
+    sentences = []
+    for run in runs:
+        if steps := run.steps_out_of_range(curve.metric):
+            whose = f" of {run.name}" if len(runs) > 1 else ""
+            sentences.append(f"{len(steps):,} value(s){whose} are out of range, the first at step {steps[0]}.")
     return " ".join(sentences)
 
 

@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from megatron_alive.base.intervals import in_words
+from megatron_alive.config.credentials import NOT_SHOWN, holds_secret
 from megatron_alive.config.recipes import PROVENANCE_KEYS, flatten
 from megatron_alive.config.schema import Config
 from megatron_alive.report.charts import eval_set_title
@@ -22,9 +22,6 @@ PROVENANCE = {
     "written_by.fingerprints.corpus": "the corpus's fingerprint",
     "written_by.commit": "the commit",
 }
-# These settings are passed on to other programs, so they may hold a key, which a page that is shared must not.
-PASSED_ON = ("rollout.arguments", "teacher.options", "constructor.options")
-SECRET = re.compile(r"api.?key|hf.token|secret|password|authorization", re.IGNORECASE)
 LONGEST_SHARED_START = 80  # characters
 
 
@@ -37,8 +34,9 @@ def summary(run: Run, runs: Sequence[Run]) -> dict[str, str]:
     if any(other.parent for other in runs):
         row["branched from"] = _parent_in_words(run.parent, runs) if run.parent else ""
     own = run.without_parent()
+    model = run.settings.get("model.path")
     row |= {
-        "model": str(run.settings.get("model.path", "")),
+        "model": _setting_text("model.path", model) if model else "",
         "steps": steps,
         "generated tokens": f"{own.total('tokens/generated'):,.0f}",
         "time in steps": tqdm.format_interval(own.total("seconds/step")),
@@ -72,12 +70,11 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def _setting_text(key: str, value: Any) -> str:
+    if holds_secret(key, value):
+        return NOT_SHOWN
     if isinstance(value, str) and value.strip():
         return value
-    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    if key in PASSED_ON and SECRET.search(text):
-        return "not shown, since it may hold a key"
-    return text
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _without_shared_start(texts: list[str]) -> list[str]:

@@ -1,6 +1,8 @@
 import struct
+import sys
 import time
 from contextlib import closing
+from unittest.mock import MagicMock
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -34,6 +36,26 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
         (value.tag, event.step, float(make_ndarray(value.tensor))) for event in events for value in event.summary.value
     ]
     assert sorted(shown) == [("accuracy", 1, 1), ("accuracy", 2, 2.5), ("eval/gsm8k", 1, 0.5), ("eval/gsm8k", 2, 0.5)]
+
+
+@pytest.mark.parametrize("method", ["__init__", "add_scalar", "flush", "close"])
+def test_a_run_outlives_tensorboard(tmp_path, monkeypatch, capsys, method):
+    monkeypatch.setattr(f"tensorboard.summary.Writer.{method}", MagicMock(side_effect=OSError(5, "Input/output error")))
+    record(tmp_path, 0, [1, 2])
+    assert len(RunFolder(tmp_path).read_metrics()) == 2
+    assert capsys.readouterr().err.count("The run goes on") == 1
+
+
+@pytest.mark.parametrize("method", ["log", "finish"])
+def test_weights_and_biases_failing_in_mid_run_costs_nothing_else(tmp_path, monkeypatch, capsys, method):
+    wandb = MagicMock(**{f"init.return_value.{method}.side_effect": BrokenPipeError("abc123")})
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    record(tmp_path, 0, [1, 2], "run.wandb=alive")
+    errors = capsys.readouterr().err
+    assert errors.count("The run goes on") == 1 and "abc123" not in errors
+    (file,) = tmp_path.glob("tensorboard/*")
+    assert {event.step for event in EventFileLoader(str(file)).Load()} >= {1, 2}
 
 
 @pytest.fixture

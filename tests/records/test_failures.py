@@ -65,3 +65,12 @@ def test_what_was_not_measured_is_no_failure():
 def test_a_term_that_does_not_train_cannot_be_misled():
     untrained = {"rate/revealing": 1, "advantage/unsolved": 1, "trained/fcp": 0, "trained/solver": 0}
     assert failures([HEALTHY | untrained] * 5) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("diverged", {"skipped_updates": 1, "grad_norm": None}), ("out_of_range", {"entropy": 1e308})]
+)
+def test_one_step_is_enough_to_warn_of_divergence(name, change):
+    good, bad = [HEALTHY] * 5, [HEALTHY | change]
+    assert failures(good + bad).keys() == failures(good + bad * 5).keys() == {name}
+    assert failures(bad + good) == {}

@@ -239,6 +239,40 @@ def test_the_learning_rate_is_not_smoothed_and_parts_are_capped(plotted, tmp_pat
     assert "The first 1 of 40 parts are drawn" in (tmp_path / "report.html").read_text()
 
 
+def test_a_diverged_run_is_said_to_be(plotted, tmp_path):
+    lines = [{"step": 1, "grad_norm": 2.0, "skipped_updates": 0}, {"step": 2, "grad_norm": None, "skipped_updates": 2}]
+    axes = plotted(write_records(tmp_path, lines))
+    assert lines_of(axes["Skipped updates"]) == [("-", [1, 2], [0, 2])]
+    assert "may have diverged" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("extreme", [1e308, float("inf"), 10**400], ids=["1e308", "infinite", "integer"])
+def test_values_that_no_axis_holds_are_named_and_the_rest_is_drawn(plotted, tmp_path, extreme):
+    values = [0.5, extreme, extreme, -extreme, float("nan"), -3e38]
+    lines = [{"step": n, "entropy": value, "tokens/generated": value} for n, value in enumerate(values, start=1)]
+    assert lines_of(plotted(write_records(tmp_path, lines))["Entropy"]) == [("-", [1, 6], [0.5, -3e38])]
+    page = (tmp_path / "report.html").read_text()
+    assert "4 value(s) are out of range, the first at step 2" in page and "such as entropy" in page
+
+
+def test_an_axis_of_rates_ends_at_100_percent(plotted, tmp_path):
+    lines = [{"step": n, "accuracy": 1.0, "rate/usable": n / 2} for n in range(3)]
+    scores = [{"step": 0, "name": "sums", "accuracy": 0.9, "low": 0.6, "high": 1.0, "questions": 9}]
+    assert [axes.get_ylim()[1] for axes in plotted(write_records(tmp_path, lines, scores)).values()] == [1, 1, 1]
+
+
+def test_secrets_that_an_earlier_release_stored_are_not_in_the_page(alive, tmp_path):
+    address = "https://me:hunter2@example.com"
+    teacher = {"url": address, "options": {"route": {"api_token": "hunter2"}}}
+    runs = (
+        write_records(tmp_path / "a", [], teacher=teacher, model={"path": address}),
+        write_records(tmp_path / "b", []),
+    )
+    assert alive("report", *runs)[0] == 0
+    page = (runs[0] / "report.html").read_text()
+    assert "teacher.options" in page and "hunter2" not in page
+
+
 def test_a_branch_without_a_step_of_its_own_and_a_parent_without_a_step(alive, tmp_path):
     lines = [{"step": 1, "seconds/step": 5}]
     write_records(tmp_path, lines, written_by={"parent": {"run": "/parent", "step": 1}})
