@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from megatron_alive.actor.layers import RowContext
 from megatron_alive.actor.norms import RMSNorm
+from megatron_alive.models.features import LATENT_NORM_EPSILON
 
 # Checkpoints name the two norms as Transformer Engine's fused layers would.
 NORM_KEYS = {
     "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
     "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
 }
-# transformers gives them this, whatever `rms_norm_eps` says.
-NORM_EPSILON = 1e-6
 
 
 class RowLatentAttention(MLASelfAttention):
@@ -43,7 +42,7 @@ class RowLatentAttention(MLASelfAttention):
 
 
 def _latent_norm(config: Any, hidden_size: int, **_: Any) -> RMSNorm:
-    return RMSNorm(config, hidden_size, NORM_EPSILON)
+    return RMSNorm(config, hidden_size, LATENT_NORM_EPSILON)
 
 
 class _WholeLinear(nn.Module):

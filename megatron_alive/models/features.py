@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# transformers gives the norms of latent attention's narrow vectors this, whatever `rms_norm_eps` says.
+LATENT_NORM_EPSILON = 1e-6
+
 
 @dataclass(frozen=True)
 class SigmoidRouter:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_alive.config.schema import Config, RolloutConfig
 from megatron_alive.models.architecture import Architecture, read_architecture
+from megatron_alive.models.features import LATENT_NORM_EPSILON
 from megatron_alive.process.agent import HOST, PORT, ProcessSpec
 from megatron_alive.process.precision import precision_environment
 from megatron_alive.process.sharing import Sharing
@@ -15,6 +16,8 @@ from megatron_alive.rollout.vllm_plugin import (
     FILE_ENGINE,
     IPC_ENGINE,
     KERNELS_VARIABLE,
+    LATENT_EPSILON_KEY,
+    LATENT_VARIABLE,
     ROUTES_VARIABLE,
     SERVER_VARIABLE,
 )
@@ -44,6 +47,8 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
     # A server's workers share a machine, so nothing but its HTTP port needs the network.
     environment = QUIET | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {SERVER_VARIABLE: "1", "VLLM_SERVER_DEV_MODE": "1"}
+    if architecture.features.latent:
+        environment[LATENT_VARIABLE] = "1"
     if config.actor.replays_sampler_routes(architecture.experts):
         flags.append("enable-return-routed-experts")
         environment[ROUTES_VARIABLE] = "1"
@@ -82,4 +87,6 @@ def _config_overrides(architecture: Architecture, loads_weights: bool, float32_h
         overrides["tie_word_embeddings"] = architecture.tied
     if architecture.features.sigmoid_router:  # transformers takes these for granted, and does not write them.
         overrides |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    if architecture.features.latent:  # Our plugin reads it. In the config it also keys vLLM's cache of compiled graphs.
+        overrides[LATENT_EPSILON_KEY] = LATENT_NORM_EPSILON
     return overrides

@@ -16,13 +16,15 @@ from tools.bench.publish import gap_then_update
 TOLERANCE = 1e-4
 # vLLM's kernel for latent attention on a CPU takes only the real sizes.
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+# vLLM would give the latents' norms this too, and the actor does not.
+LARGE_EPSILON = 1e-2
 CASES = [("glm4_moe_lite", 4), *(pytest.param(family, 0, marks=pytest.mark.extended) for family in FAMILIES)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "lora_rank"), CASES)
 def test_the_server_has_the_actors_logprobs_after_each_sync(tiny, monkeypatch, family, lora_rank):
-    model = tiny(family, **LATENT) if "kv_lora_rank" in FAMILIES[family] else tiny(family)
+    model = tiny(family, **LATENT, rms_norm_eps=LARGE_EPSILON) if "kv_lora_rank" in FAMILIES[family] else tiny(family)
     settings = "model.dtype=float32", "rollout.cpu_cache_gb=1", "optimizer.lr=1e-2", f"lora.rank={lora_rank}"
     config = load_config(f"model.path={model}", *settings)
     fork_the_drivers_ranks(monkeypatch)

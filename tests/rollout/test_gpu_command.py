@@ -15,7 +15,7 @@ from megatron_alive.process.agent import HOST, PORT
 from megatron_alive.process.sharing import decide_sharing
 from megatron_alive.rollout.command import server_spec
 from tests.support.configs import GPU_RECIPES, MODELS
-from tests.support.models import save_tokenizer
+from tests.support.models import load_model, save_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +61,17 @@ def test_every_gpu_recipes_server_is_configured_as_the_recipe_says(tmp_path):
     )
     assert result.returncode == 0, result.stderr[-5000:]
     assert list(map(json.loads, result.stdout.splitlines())) == expected
+
+
+@pytest.mark.gpu_path
+@pytest.mark.parametrize(("family", "is_latent"), [("deepseek_v3", True), ("glm4_moe", False)])
+def test_only_latent_attention_has_its_norms_set_as_in_transformers(tiny, family, is_latent):
+    config, folder = load_config("quickstart"), tiny(family)
+    spec = server_spec(config, decide_sharing(config, on_gpu=True), folder, 256, True)
+    overrides = json.loads(spec.command[spec.command.index("--hf-overrides") + 1])
+    attention = load_model(folder).model.layers[0].self_attn
+    assert overrides.get("latent_norm_eps") == (attention.kv_a_layernorm.variance_epsilon if is_latent else None)
+    assert ("ALIVE_VLLM_LATENT" in spec.environment) is is_latent
 
 
 def test_the_images_command_for_flashinfers_kernels_runs_without_a_gpu():

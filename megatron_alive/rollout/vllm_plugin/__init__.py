@@ -6,6 +6,9 @@ SERVER_VARIABLE = "ALIVE_VLLM_SERVER"
 KERNELS_VARIABLE = "ALIVE_VLLM_CPU_KERNELS"
 # Set where a server has to return the experts that it chose, which takes our help on a CPU.
 ROUTES_VARIABLE = "ALIVE_VLLM_ROUTES"
+# Set where the model has latent attention. The key is that of its inner norms' epsilon in the model's config.
+LATENT_VARIABLE = "ALIVE_VLLM_LATENT"
+LATENT_EPSILON_KEY = "latent_norm_eps"
 # The names under which vLLM knows our weight transfer engines.
 FILE_ENGINE = "alive_files"
 IPC_ENGINE = "alive_ipc"

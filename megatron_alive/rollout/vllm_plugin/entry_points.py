@@ -6,6 +6,7 @@ from megatron_alive.rollout.vllm_plugin import (
     FILE_ENGINE,
     IPC_ENGINE,
     KERNELS_VARIABLE,
+    LATENT_VARIABLE,
     ROUTES_VARIABLE,
     SERVER_VARIABLE,
 )
@@ -17,7 +18,7 @@ def platform() -> str | None:
 
 
 def register() -> None:
-    """Adds our weight transfer engines, and on a CPU patches vLLM's kernels."""
+    """Adds our weight transfer engines, mends latent attention, and on a CPU patches vLLM's kernels."""
     if not os.environ.get(SERVER_VARIABLE):
         return
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
@@ -25,6 +26,10 @@ def register() -> None:
 
     for name, kind in ((FILE_ENGINE, "FileEngine"), (IPC_ENGINE, "IpcEngine")):
         WeightTransferEngineFactory.register_engine(name, "megatron_alive.rollout.vllm_plugin.engines", kind)
+    if os.environ.get(LATENT_VARIABLE):
+        from megatron_alive.rollout.vllm_plugin.latent_norms import give_latent_norms_their_epsilon
+
+        give_latent_norms_their_epsilon()
     if current_platform.is_cpu():
         from megatron_alive.rollout.vllm_plugin import cpu
 
