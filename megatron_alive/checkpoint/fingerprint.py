@@ -1,7 +1,7 @@
 """Identifies a model by its content, so that a run or an evaluation resumes only with the same one.
 
-A fingerprint is a stored format, and has two halves. The second covers every tensor, the architecture and the tokenizer.
-The first is all that earlier releases stored, and serves only to recognise their models.
+A fingerprint is a stored format, and has two halves. The second covers every tensor, the architecture and the
+tokenizer. The first is all that earlier releases stored, and serves only to recognise their models.
 """
 
 import hashlib
