@@ -3,8 +3,9 @@
 All of them store `GPTModel.sharded_state_dict()`. Its keys depend on the layers that were used and on how it was saved.
 """
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -15,11 +16,12 @@ from torch import Tensor
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.distributed import MegatronReader
-from megatron_alive.checkpoint.metadata import INDEX
+from megatron_alive.checkpoint.metadata import INDEX, read_metadata
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import EMBEDDING, OUTPUT, Shape, Weight, weights
 
-# The deepest that a tool puts the index below a step's folder: NeMo-RL's policy/weights/iter_0000000.
+# The deepest that a tool puts the index below a step's folder: NeMo-RL's policy/weights/iter_0000000, or
+# verl's actor/model/dist_ckpt.
 DEEPEST_INDEX = 3
 # Megatron-LM and Megatron-Bridge write the number of the newest iteration here.
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -31,26 +33,57 @@ OTHER_NAMES = {
     "self_attention.linear_q_up_proj.layer_norm_weight": "self_attention.q_layernorm.weight",
     "self_attention.linear_kv_up_proj.layer_norm_weight": "self_attention.kv_layernorm.weight",
 }
+# Megatron pads a vocabulary to a multiple of this, or of a smaller power of two, times the tensor-parallel size.
+PADDING_UNIT = 128
+TENSOR_SIZES = range(1, 33)
+LARGEST_POWER_OF_PADDING = 11
 MODEL_PARTS = ("embedding.", "decoder.", "output_layer.")
 _IN_A_LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)")
 
 
 def locate_checkpoint(path: Path) -> Path:
-    """Returns the folder of the one checkpoint at or below this path, or of the one that a tracker names."""
+    """Returns the folder of the one model's checkpoint at or below this path, or of the one that a tracker names."""
     if (path / TRACKER).is_file():
         newest = (path / TRACKER).read_text(errors="replace").strip()
         for name in (f"iter_{newest:0>7}", f"global_step_{newest}", newest):
             if name.isidentifier() and (path / name).is_dir():
                 return locate_checkpoint(path / name)
     found = [index.parent for depth in range(DEEPEST_INDEX + 1) for index in sorted(path.glob("*/" * depth + INDEX))]
-    if not found:
+    # verl keeps the optimizer's and the generators' states in checkpoints of their own, beside the model's.
+    models = [folder for folder in found if _may_hold_a_model(folder)]
+    if not models:
+        raise UserError(_without_a_model(path, found))
+    if len(models) > 1 and models[0] != path:
         raise UserError(
-            f"{path} holds no distributed checkpoint, which has a file {INDEX}. Only Megatron's torch_dist format is "
-            "read. Resave a checkpoint of mp_rank folders with `--ckpt-format torch_dist`."
+            f"{path} holds {len(models)} checkpoints. Give one of them, such as {models[0]} or {models[-1]}."
         )
-    if len(found) > 1 and found[0] != path:
-        raise UserError(f"{path} holds {len(found)} checkpoints. Give one of them, such as {found[0]} or {found[-1]}.")
-    return found[0]
+    return models[0]
+
+
+def _may_hold_a_model(folder: Path) -> bool:
+    try:
+        return bool(_embeddings(read_metadata(folder).state_dict_metadata))
+    except UserError:  # It is reported as damaged if it is the one that is read.
+        return True
+
+
+def _embeddings(keys: Iterable[str]) -> list[str]:
+    # An optimizer's tensors have their weight's key after a prefix of their own.
+    return [key for key in keys if key.endswith(EMBEDDING) and "optimizer" not in key]
+
+
+def _without_a_model(path: Path, checkpoints: list[Path]) -> str:
+    """Says what the path holds instead. verl can save the weights in Hugging Face's format alone."""
+    for depth in range(DEEPEST_INDEX + 1):
+        for config in sorted(path.glob("*/" * depth + "config.json")):
+            if any(config.parent.glob("*.safetensors")):
+                return f"{path} has its weights in Hugging Face's format already. Use {config.parent}, without --like."
+    if checkpoints:
+        return f"{path} holds no GPTModel: none of its {len(checkpoints)} checkpoint(s) has a tensor {EMBEDDING}."
+    return (
+        f"{path} holds no distributed checkpoint, which has a file {INDEX}. Only Megatron's torch_dist format is "
+        "read. Resave a checkpoint of mp_rank folders with `--ckpt-format torch_dist`."
+    )
 
 
 class ForeignReader:
@@ -61,8 +94,7 @@ class ForeignReader:
         self._architecture = architecture
         self._reader = MegatronReader(folder)
         self._shapes = self._reader.shapes()
-        # An optimizer's tensors have their weight's key after a prefix of their own.
-        embeddings = [key for key in self._shapes if key.endswith(EMBEDDING) and "optimizer" not in key]
+        embeddings = _embeddings(self._shapes)
         if len(embeddings) != 1:
             raise UserError(f"{folder} does not hold one GPTModel: it has {len(embeddings)} tensors {EMBEDDING}.")
         self._prefix = embeddings[0].removesuffix(EMBEDDING)
@@ -107,11 +139,22 @@ class ForeignReader:
 
     def _check_shape(self, piece: Weight, axes: Shape, may_be_padded: bool) -> None:
         stored, expected = self._shapes[piece.key], axes + piece.shape
-        is_padded = may_be_padded and stored[1:] == expected[1:] and stored[0] > expected[0]
-        if stored != expected and not is_padded:
+        if may_be_padded and stored[1:] == expected[1:] and stored[0] > expected[0]:
+            self._check_padding(piece.key, rows=stored[0])
+        elif stored != expected:
             raise UserError(
                 f"{self._folder} has {piece.key} in the shape {stored}, but the model of --like needs {expected}."
             )
+
+    def _check_padding(self, key: str, rows: int) -> None:
+        """Raises unless padding the vocabulary can give so many rows. Their values cannot tell: they may be random."""
+        vocabulary, heads = self._architecture.vocabulary, self._architecture.heads
+        multiples = [2**power for power in range(LARGEST_POWER_OF_PADDING + 1)]
+        multiples += [PADDING_UNIT * tensor for tensor in TENSOR_SIZES if heads % tensor == 0]
+        found = f"{self._folder} has {rows:,} rows in {key}, and the model of --like a vocabulary of {vocabulary:,}."
+        if not any(rows == math.ceil(vocabulary / multiple) * multiple for multiple in multiples):
+            raise UserError(f"{found} No padding explains that. Give --like the model that the checkpoint came from.")
+        warn(f"{found} The last {rows - vocabulary:,} are taken for padding, and cut off.")
 
     def _check_nothing_is_left(self) -> None:
         read = {piece.key for pieces in self._pieces.values() for piece in pieces}

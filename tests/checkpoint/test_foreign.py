@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import checkpoint as dcp
 
 from tests.support import ranks, stock
 from tests.support.models import VOCABULARY, assert_same_bits, edit_config, load_model
@@ -66,6 +67,30 @@ def convert(alive, tiny, tmp_path):
 def test_a_model_that_is_not_the_checkpoints_is_refused(convert, tmp_path, change, cause):
     edit_config(tmp_path / "like", **change)
     assert cause in convert()
+
+
+@pytest.mark.parametrize(("vocabulary", "status"), [(300, 0), (256, 2), (40, 2)])
+def test_only_rows_that_padding_explains_are_cut_off(alive, convert, tiny, tmp_path, vocabulary, status):
+    assert alive("convert", "to-megatron", tiny("qwen2", vocab_size=384), tmp_path / "padded")[0] == 0
+    edit_config(tmp_path / "like", vocab_size=vocabulary)
+    errors = convert("padded", status)
+    assert "has 384 rows" in errors
+    assert ("No padding explains" if status else "The last 84 are taken for padding") in errors
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_of_verls_three_checkpoints_it_takes_the_models(convert, tiny, tmp_path):
+    """verl's utils/checkpoint/megatron_checkpoint_manager.py writes these folders."""
+    actor = tmp_path / "run/global_step_7/actor"
+    for name, key in [("extra", "rng_state"), ("optimizer", "optimizer.exp_avg.embedding.word_embeddings.weight")]:
+        dcp.save({key: torch.ones(2)}, checkpoint_id=actor / name / "dist_ckpt", no_dist=True)
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("7")
+    assert "none of its 2 checkpoint(s)" in convert("run")
+    shutil.copytree(tiny("qwen2"), actor / "model/huggingface")
+    assert f"Use {actor / 'model/huggingface'}, without --like" in convert("run")
+    shutil.move(tmp_path / "saved", actor / "model/dist_ckpt")
+    convert("run", status=0)
+    assert_same_bits(tiny("qwen2"), tmp_path / "out")
 
 
 def test_of_several_iterations_it_takes_the_one_that_the_tracker_names(convert, tiny, tmp_path):
