@@ -1,7 +1,8 @@
 """The corpus as an endless, seeded sequence of chunks."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, count, islice, pairwise
 from pathlib import Path
@@ -23,6 +24,9 @@ QUESTION_SHARE = 0.75
 JOIN_TOKENS = 2  # allowed for where two texts meet, since they can tokenise differently there
 # In a source of up to so many documents, the groups of the held-out ones are counted too.
 COUNTED_DOCUMENTS = 20_000
+
+# Knows a piece in any corpus: a hash of its text, and one of its group, or 0 if it has none. Runs store these.
+Mark = tuple[int, int]
 
 
 class Corpus:
@@ -69,6 +73,8 @@ class Corpus:
         # For each held-out document, the number of the first one in its group.
         firsts: dict[str | int, int] = {}
         self.held_out_firsts = [firsts.setdefault(group or number, number) for number, group in enumerate(groups)]
+        # It is told the first position of each draw, and the mark of each chunk's piece.
+        self.on_draw: Callable[[int, list[Mark]], None] | None = None
         self._rewind()
 
     def _require_questions(self) -> None:
@@ -113,9 +119,11 @@ class Corpus:
         if first < self._position:
             self._rewind()
         skipped = first - self._position
-        documents = list(islice(self._stream, skipped, skipped + number))
+        drawn = list(islice(self._stream, skipped, skipped + number))
         self._position = first + number
-        return documents
+        if self.on_draw:
+            self.on_draw(first, [mark for mark, _ in drawn])
+        return [chunk for _, chunk in drawn]
 
     def chunks(self, piece: Document) -> list[Document]:
         """Cuts a piece into chunks within the token limit.
@@ -164,7 +172,7 @@ class Corpus:
             spans += [(first + start, first + end) for start, end in chunk_spans(text[first:last], limit, token_starts)]
         return without_scraps(text, spans, limit, token_starts)
 
-    def _mixed(self) -> Iterator[Document]:
+    def _mixed(self) -> Iterator[tuple[Mark, Document]]:
         """Yields each chunk from the source that is furthest behind its fraction, so that every step has the mix."""
         streams = [self._epochs(source) for source in range(len(self.indexes))]
         taken = [0] * len(streams)
@@ -174,7 +182,7 @@ class Corpus:
             taken[source] += 1
             yield next(streams[source])
 
-    def _epochs(self, source: int) -> Iterator[Document]:
+    def _epochs(self, source: int) -> Iterator[tuple[Mark, Document]]:
         """Yields the chunks of one source for ever, in a new order each epoch."""
         index = self.indexes[source]
         for epoch in count():
@@ -191,7 +199,7 @@ class Corpus:
                     "passage or question. Lower eval.heldout_documents."
                 )
 
-    def _window_chunks(self, index: Index, start: int, key: object) -> list[Document]:
+    def _window_chunks(self, index: Index, start: int, key: object) -> list[tuple[Mark, Document]]:
         """Returns the chunks of the WINDOW pieces that come from `start` on, in the shuffle that `key` selects."""
         size = index.summary.pieces
         chunks = []
@@ -200,13 +208,14 @@ class Corpus:
             piece = index[number]
             if piece.text in self._held_out_texts or piece.group in self._held_out_groups:
                 continue
+            mark = mark_of(piece)
             if not self._legacy_order:
                 # A piece of very few words goes with the one before it in its document.
                 if is_scrap(piece.text) and index.continues(number):
                     continue
                 if rest := _scraps_after(index, number):
                     piece = replace(piece, text="\n".join([piece.text, *rest]))
-            chunks += self.chunks(piece)
+            chunks += [(mark, chunk) for chunk in self.chunks(piece)]
         return chunks
 
 
@@ -214,6 +223,14 @@ def open_corpus(config: Config, token_starts: TokenStarts | None, legacy_order: 
     """Returns a run's corpus, with its held-out documents set aside."""
     held_out, share = config.eval.heldout_documents, config.eval.heldout_share
     return Corpus(config.data, token_starts, config.run.seed, held_out, legacy_order, share)
+
+
+def mark_of(piece: Document) -> Mark:
+    return _short_hash(piece.text), _short_hash(piece.group) if piece.group else 0
+
+
+def _short_hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8], "little")
 
 
 def _held_out_document(index: Index, position: int) -> list[Document]:

@@ -1,9 +1,7 @@
 """`run.branch_from`: gives a new run another's checkpoint and history, from which it then resumes like any run."""
 
-import os
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from megatron_alive.base.disk import explaining_a_full_disk
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import encode_lines
 from megatron_alive.base.terminal import say, warn
+from megatron_alive.checkpoint.assets import link_or_copy
 from megatron_alive.checkpoint.lora_record import check_same_adapters
 from megatron_alive.checkpoint.manifest import verify_checkpoint
 from megatron_alive.config.benchmarks import HELD_OUT
@@ -20,10 +19,11 @@ from megatron_alive.driver.resuming import check_optimizer_state
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.table import served_shapes
 from megatron_alive.records.batch import AHEAD
+from megatron_alive.records.drawn import drawn_file
 from megatron_alive.records.folder import RunFolder, by_step, step_name
 from megatron_alive.records.parent import Parent
 from megatron_alive.records.recorder import archive_attempt
-from megatron_alive.records.saved_config import Change, find_changes, write_config
+from megatron_alive.records.saved_config import BENCHMARK, Change, find_changes, write_config
 
 
 def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
@@ -41,7 +41,9 @@ def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
     archive_attempt(folder)
     if parent.run:
         _copy_lines(parent.run.read_metrics(), parent.step, folder.metrics)
-        if any(change.key == "corpus" or change.key.startswith("eval.") for change in changes):
+        if drawn_file(parent.run).is_file():
+            shutil.copyfile(drawn_file(parent.run), drawn_file(folder))
+        if any(change.key.startswith(("corpus", BENCHMARK, "eval.")) for change in changes):
             say("The parent's scores are not taken over, since they may be of other questions.")
         else:
             _copy_lines(parent.run.read_evaluations(), parent.step, folder.evaluations)
@@ -51,7 +53,7 @@ def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
     with explaining_a_full_disk("The checkpoint was not copied", target), atomic_folder(target) as copy:
         # A batch that was generated ahead belongs to the parent's settings.
         ignored = shutil.ignore_patterns(AHEAD) if changes or not parent.run else None
-        shutil.copytree(parent.checkpoint, copy, ignore=ignored, copy_function=_link_or_copy, dirs_exist_ok=True)
+        shutil.copytree(parent.checkpoint, copy, ignore=ignored, copy_function=link_or_copy, dirs_exist_ok=True)
 
 
 def _copy_first_answers(parent: RunFolder, last_step: int, folder: RunFolder) -> None:
@@ -98,11 +100,3 @@ def _check_checkpoint(inputs: Inputs, parent: Parent, changes: Sequence[Change])
         check_same_adapters(saved, config.lora.adapters)
         check_optimizer_state(saved, config.actor.freeze_router, config.checkpoint)
         verify_checkpoint(saved)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Nothing rewrites a file of weights, so on one disk both runs can share it. Either may then delete its own."""
-    if source.endswith(".distcp"):
-        with suppress(OSError):
-            return os.link(source, target)
-    shutil.copyfile(source, target)

@@ -1,21 +1,30 @@
 """What `alive eval` is pointed at: a model, a checkpoint, a run, or a running server."""
 
 import asyncio
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import httpx
 
 from megatron_alive.base.errors import RunError, ServersLost, UserError
+from megatron_alive.base.key import authorization
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.fingerprint import model_fingerprint, unchecked_fingerprint
 from megatron_alive.checkpoint.manifest import is_megatron
 from megatron_alive.config.layout import server_problems
+from megatron_alive.evaluation.answer_keys import digest
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
 from megatron_alive.records.folder import RunFolder, warn_if_stale_export
 from megatron_alive.rollout.client import CompletionsClient
 from megatron_alive.rollout.roster import Roster
 from megatron_alive.text.tokenizer import Tokenizer
+
+# The first request makes a server list its machine's packages.
+SERVER_INFO_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class EvalModel:
     tokenizer: Tokenizer
     urls: tuple[str, ...] = ()
     context: int = 0  # a running server's longest sequence; 0 for any other model
+    served_path: str = ""  # the folder or the name from which a running server loaded its model
 
 
 def open_local_model(name: str, tensor: int) -> EvalModel:
@@ -64,7 +74,32 @@ def open_served_model(urls: tuple[str, ...], tokenizer: str) -> EvalModel:
     if published:
         warn(f"A run has replaced the weights of {name}. Restart the server to get the model's own.")
         name, weights = f"{name}, with a run's weights of step {published}", published
-    return EvalModel(name, folder, f"{root} {weights} {context}", Tokenizer(folder), urls, context)
+    return EvalModel(name, folder, f"{root} {weights} {context}", Tokenizer(folder), urls, context, root)
+
+
+def serving_of(model: EvalModel) -> dict[str, Any]:
+    """Returns what `own_serving` does, for a running server. What the server does not tell is None."""
+    weights = None
+    if os.path.isdir(model.served_path):  # noqa: PTH112 (Path's own raises for a name that is too long)
+        with suppress(UserError):  # `model.folder` may be another one, which only lends its tokenizer.
+            weights = unchecked_fingerprint(Path(model.served_path), read_architecture(Path(model.served_path)))
+    settings = _server_settings(model.urls[0])
+    served, cache = settings.get("model_config", {}), settings.get("cache_config", {})
+    dtype = served["dtype"].removeprefix("torch.") if "dtype" in served else None
+    others = [weights, served.get("quantization"), served.get("hf_overrides"), cache.get("cache_dtype")]
+    return {"dtype": dtype, "float32_head": None, "server": digest(others)}  # An override sets the head's dtype.
+
+
+def _server_settings(url: str) -> dict[str, Any]:
+    """Returns vLLM's own settings. It tells them only with VLLM_SERVER_DEV_MODE, which `alive serve` sets."""
+    route = f"{url.rstrip('/')}/server_info?config_format=json"
+    try:
+        reply = httpx.get(route, headers=authorization(), timeout=SERVER_INFO_SECONDS, trust_env=False)
+    except httpx.HTTPError as error:
+        raise UserError(f"No vLLM server is ready at {url}: {type(error).__name__}.") from None
+    with suppress(LookupError, TypeError, ValueError):
+        return dict(reply.json()["vllm_config"])
+    return {}
 
 
 async def _listing(urls: tuple[str, ...]) -> tuple[str, str, int, str]:

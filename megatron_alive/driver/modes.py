@@ -6,27 +6,34 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.stop import Stop
+from megatron_alive.base.terminal import warn
 from megatron_alive.config.benchmarks import chosen_benchmarks, own_judges
 from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.rules import missing_endpoints, prompt_problems
 from megatron_alive.config.schema import Config, EndpointConfig
 from megatron_alive.corpus.source import Source, open_sources
-from megatron_alive.corpus.stream import open_corpus
+from megatron_alive.corpus.stream import Corpus, open_corpus
 from megatron_alive.driver.inputs import Inputs, ModelInputs, with_prompts
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.selfplay_source import SelfPlaySource
 from megatron_alive.driver.sources import BatchSource, RecordedSource
 from megatron_alive.driver.staged_warmup import StagedWarmup
 from megatron_alive.driver.warmup import WarmupThenSelfPlay
+from megatron_alive.evaluation.answer_keys import questions_fingerprint
+from megatron_alive.evaluation.eval_set import EvalSet
+from megatron_alive.evaluation.exposure import TRAINED_ON, exposure
 from megatron_alive.evaluation.heldout import heldout_eval_set
 from megatron_alive.evaluation.judges import JUDGE_ARGUMENTS
 from megatron_alive.evaluation.opening import open_benchmark
-from megatron_alive.records.folder import RunFolder
+from megatron_alive.records.drawn import note_drawn
+from megatron_alive.records.folder import RunFolder, step_name
 from megatron_alive.records.parent import parent_to_branch_from
-from megatron_alive.records.saved_config import as_it_began, has_legacy_order
+from megatron_alive.records.saved_config import BENCHMARK, as_it_began, has_legacy_order
 
 
 class SelfPlayMode:
@@ -92,13 +99,35 @@ class SelfPlayMode:
             token_starts = prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
             corpus = open_corpus(config, token_starts, self._has_legacy_order())
             fingerprints["corpus"] = corpus.fingerprint
+            corpus.on_draw = partial(note_drawn, RunFolder(config.run.dir))
             if corpus.held_out:
-                eval_sets.append(heldout_eval_set(config, corpus, prompts))
-        eval_sets += [open_benchmark(name, config.eval).eval_set(prompts) for name in self.benchmarks()]
+                eval_sets.append(self._named_truly(heldout_eval_set(config, corpus, prompts), corpus, policy.folder))
+        for name in self.benchmarks():
+            eval_sets.append(open_benchmark(name, config.eval).eval_set(prompts))
+            fingerprints[BENCHMARK + name] = questions_fingerprint(eval_sets[-1])
 
         context = max([policy.context, *(eval_set.context for eval_set in eval_sets)])
         policy = replace(policy, context=min(context, policy.architecture.context))
         return Inputs(config, [policy, *inputs.models[1:]], corpus, eval_sets, fingerprints)
+
+    def _named_truly(self, masks: EvalSet, corpus: Corpus, model: Path) -> EvalSet:
+        """Gives the masks another name if the weights that the run goes on from were not kept from their documents."""
+        own, parent = RunFolder(self._config.run.dir), parent_to_branch_from(self._config.run)
+        weights = model
+        if parent:
+            weights = parent.checkpoint
+        elif own.saved_step():
+            weights = own.checkpoints / step_name(own.saved_step())
+        found = exposure(weights, self._config, corpus)
+        if found.held_out is False:
+            warn(
+                f"{found.sentence} The masks are scored as {TRAINED_ON}, which neither keeps the best weights nor "
+                "stops the run. For a held-out score, keep the corpus and eval.heldout_documents of that run."
+            )
+            return replace(masks, name=TRAINED_ON)
+        if found.held_out is None and weights != model:
+            warn(f"{weights}: {found.sentence}")
+        return masks
 
     def open_source(self, inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop) -> BatchSource:
         selfplay = SelfPlaySource(inputs, policies, folder, stop)

@@ -8,15 +8,24 @@ from megatron_alive.base.errors import RankError, RunError, ServerError
 from megatron_alive.base.intervals import in_words
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import in_thread
-from megatron_alive.base.terminal import say
+from megatron_alive.base.terminal import say, warn
 from megatron_alive.config.benchmarks import HELD_OUT
 from megatron_alive.config.phases import warmup_steps
 from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.heldout_scores import HeldOutScores
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
+from megatron_alive.evaluation.answer_keys import (
+    answers_key,
+    key_differences,
+    own_serving,
+    read_key,
+    usual_protocol,
+    write_key,
+)
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.evaluation.evaluator import Answer, Evaluator, summarise
+from megatron_alive.evaluation.exposure import TRAINED_ON
 from megatron_alive.evaluation.results import CHANGE, difference
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.recorder import Recorder
@@ -39,6 +48,7 @@ class PeriodicEvaluation:
     ) -> None:
         self._config = inputs.config
         self._eval_sets = inputs.eval_sets
+        self._fingerprints = inputs.fingerprints
         self._policies = policies
         self._folder = folder
         self._recorder = recorder
@@ -47,8 +57,19 @@ class PeriodicEvaluation:
         self._held_out = HeldOutScores(folder)
         self._done = {(line["step"], line["name"]) for line in folder.read_evaluations()}
         for eval_set in self._eval_sets:
-            if eval_set.protocol and eval_set.name != HELD_OUT:  # Its columns and judge may have been found.
+            if eval_set.protocol and eval_set.name not in (HELD_OUT, TRAINED_ON):  # Its judge may have been found.
                 say(eval_set.describe())
+            self._warn_of_another_judge(eval_set)
+
+    def _scored_steps(self, eval_set: EvalSet) -> list[int]:
+        return [step for step, name in self._done if name == eval_set.name]
+
+    def _warn_of_another_judge(self, eval_set: EvalSet) -> None:
+        """A user's judge may be mended in mid-run, but the scores before and after that do not compare."""
+        last = max(self._scored_steps(eval_set), default=0)
+        key = read_key(self._folder.answers_file(last, eval_set.name))
+        if key and self._scored_steps(eval_set) and key.get("judge") != eval_set.protocol.get("judge"):
+            warn(f"The judge of {eval_set.name} has changed. Its scores up to step {last} are the earlier judge's.")
 
     async def after_step(self, step: int, is_last: bool) -> None:
         """Scores what is due. A resumed run calls it for its checkpoint's step, in case that was cut short."""
@@ -57,7 +78,9 @@ class PeriodicEvaluation:
         for eval_set in self._eval_sets:
             # A run that has no `best/` yet, such as a branch, starts it with the weights that it has now.
             lacks_best = eval_set.name == HELD_OUT and not self._folder.best_answers.exists()
-            if lacks_best or (is_due and (step, eval_set.name) not in self._done):
+            # This score tells a later command about the documents, even if the run that trained on them is gone.
+            lacks_first = eval_set.name == TRAINED_ON and not self._scored_steps(eval_set)
+            if lacks_best or lacks_first or (is_due and (step, eval_set.name) not in self._done):
                 await self._score(eval_set, step)
                 self._done.add((step, eval_set.name))
 
@@ -73,10 +96,15 @@ class PeriodicEvaluation:
         if self._policies.published_step != step:  # as in a staged warm-up, whose own steps need no servers
             await self._policies.publish(step)
         file = self._folder.answers_file(step, eval_set.name)
-        if step == 0 or config.run.accept_changes:  # Only then can another model or other questions have left it.
-            file.unlink(missing_ok=True)
-
         assert policy.inputs.prompts
+        protocol = usual_protocol(config, policy.inputs.prompts.chat) | own_serving(config)
+        # A step's answers are taken back with the step, so its number and the starting model stand for the weights.
+        weights = f"{self._fingerprints[policy.inputs.model.path_key]} after step {step}"
+        key = answers_key(eval_set, weights, protocol)
+        if key_differences(file, key):
+            file.unlink()
+        write_key(file, key)
+
         tokenizer = policy.inputs.prompts.tokenizer
         evaluator = Evaluator(config.rollout.max_requests, tokenizer, policy.servers, self._stop)
         try:

@@ -26,20 +26,28 @@ from megatron_alive.config.rules import is_server_address
 from megatron_alive.config.run_models import served_model
 from megatron_alive.config.schema import Config
 from megatron_alive.corpus.stream import open_corpus
-from megatron_alive.driver.eval_model import EvalModel, open_local_model, open_served_model, open_tokenizer
+from megatron_alive.driver.eval_model import EvalModel, open_local_model, open_served_model, open_tokenizer, serving_of
 from megatron_alive.driver.inputs import ModelInputs, suited_to_model
 from megatron_alive.driver.periodic_eval import answer_all
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.processes import running_policies
 from megatron_alive.driver.servable import loadable_by_vllm
+from megatron_alive.evaluation.answer_keys import own_serving, usual_protocol
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.evaluation.evaluator import Answer, Evaluator
 from megatron_alive.evaluation.exposure import NO_RUN, Exposure, exposure, run_around
-from megatron_alive.evaluation.folder import BASE, MODEL, answers_file, claim_answers, stored_samples, write_results
+from megatron_alive.evaluation.folder import (
+    BASE,
+    MODEL,
+    answers_file,
+    check_folder,
+    claim_answers,
+    stored_samples,
+    write_results,
+)
 from megatron_alive.evaluation.heldout import FixedTask, choose_masks, masks_eval_set
 from megatron_alive.evaluation.judges import JUDGE_ARGUMENTS
 from megatron_alive.evaluation.opening import OpenBenchmark, open_benchmark
-from megatron_alive.evaluation.prompting import INSTRUCTION
 from megatron_alive.evaluation.results import results, table
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.process.machine import visible_gpus
@@ -123,23 +131,18 @@ def check_what_is_here(config: Config, known_problems: Sequence[str], shares_fil
 def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
     """Writes the answers and results into `run.dir`. Run again, it asks only what is still unanswered."""
     out = Path(config.run.dir).expanduser().resolve()
+    check_folder(out)
     inputs = open_inputs(_with_stored_samples(config, out), known_problems)
     models, eval_sets = inputs.models, inputs.eval_sets
-    if RunFolder(out).config.exists() or (out / "config.json").exists():
-        raise UserError(f"{out} is the folder of a run or a model. Give the evaluation its own, with --out.")
-
-    protocol = {
-        "prompt": f"zero-shot, {'chat' if inputs.is_chat else 'plain'}: {INSTRUCTION.format('…')}",
-        "thinking": config.prompts.thinking,
-        "dtype": config.model.dtype,
-        "temperature": config.eval.temperature_for(config.eval.samples or 1),
-        "samples": config.eval.samples or 1,
-        "max_tokens": config.eval.max_tokens,
-    }
+    asking = usual_protocol(config, inputs.is_chat)
+    servings = {role: serving_of(model) if model.urls else own_serving(config) for role, model in models.items()}
+    protocol = asking | {"dtype": servings[MODEL]["dtype"]}
+    if BASE in servings and servings[BASE]["dtype"] != protocol["dtype"]:
+        protocol["base_dtype"] = servings[BASE]["dtype"]
     with locked(out), Stop() as stop:
         for role, model in models.items():
             for eval_set in eval_sets[role]:
-                claim_answers(out / role, eval_set, model.fingerprint, protocol)
+                claim_answers(out / role, eval_set, model.fingerprint, asking | servings[role])
         for eval_set in eval_sets[MODEL]:
             if eval_set.protocol:
                 say(eval_set.describe())

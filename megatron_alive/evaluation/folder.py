@@ -1,17 +1,18 @@
 """The folder that `alive eval` writes. Its names are a stored format."""
 
-import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
-from megatron_alive.base.json_files import read_lines
-from megatron_alive.checkpoint.fingerprint import is_same_fingerprint
+from megatron_alive.base.json_files import read_json, read_lines
+from megatron_alive.evaluation.answer_keys import answers_key, key_differences, read_key, write_key
 from megatron_alive.evaluation.eval_set import EvalSet
+from megatron_alive.records.folder import RunFolder
 
-EVALUATION_FORMAT = 1
+EVALUATION_FORMAT = 1  # of the results; the answers' keys have their own
 RESULTS = "results.json"
 # Each of these is a subfolder. The base model is scored first.
 BASE, MODEL = "base", "model"
@@ -24,36 +25,42 @@ def answers_file(folder: Path, eval_set: EvalSet) -> Path:
 def stored_samples(out: Path, name: str) -> int | None:
     """Returns with how many samples a question the folder's answers to a benchmark were begun, if it has any."""
     for role in (BASE, MODEL):
-        keys = read_lines(out / role / f"{name}.key.json")
-        if keys and read_lines(out / role / f"{name}.jsonl"):
-            return keys[0].get("samples")
+        answers = out / role / f"{name}.jsonl"
+        if (key := read_key(answers)) and read_lines(answers):
+            return key.get("samples")
     return None
+
+
+def check_folder(out: Path) -> None:
+    """Raises if an evaluation in this folder would replace, or write into, what no evaluation wrote."""
+    advice = "Give the evaluation a folder of its own, with --out."
+    if RunFolder(out).config.exists() or (out / "config.json").exists():
+        raise UserError(f"{out} is the folder of a run or a model. {advice}")
+    if (out / RESULTS).exists() and not _are_our_results(out / RESULTS):
+        raise UserError(f"{out / RESULTS} was not written by this release's `alive eval`, so it stays. {advice}")
+    for role in (BASE, MODEL):
+        if (out / role).is_file():
+            raise UserError(f"{out / role} is a file, where the answers need a folder. {advice}")
+
+
+def _are_our_results(file: Path) -> bool:
+    with suppress(UserError):
+        content = read_json(file)
+        has_our_keys = content.keys() - {"protocols"} == {"format_version", "models", "protocol", "results"}
+        return has_our_keys and content["format_version"] == EVALUATION_FORMAT
+    return False
 
 
 def claim_answers(folder: Path, eval_set: EvalSet, model_fingerprint: str, protocol: dict[str, Any]) -> None:
     """Notes what the answers in the folder depend on. Raises if it has answers that depend on anything else."""
-    questions = hashlib.sha256()
-    for question, prompt in zip(eval_set.questions, eval_set.prompts, strict=True):
-        questions.update(repr((question.id, question.references)).encode() + prompt.tobytes())
-    key = {
-        "format_version": EVALUATION_FORMAT,
-        "model": model_fingerprint,
-        "questions": questions.hexdigest(),
-        **protocol,
-        **eval_set.protocol,
-    }
-    key_file = folder / f"{eval_set.name}.key.json"
-    saved_lines = read_lines(key_file)
-    saved = saved_lines[0] if saved_lines else {}
-    if is_same_fingerprint(saved.get("model", ""), model_fingerprint):
-        saved["model"] = model_fingerprint
-    changed = [name for name in key | saved if saved.get(name) != key.get(name)]
-    if changed and read_lines(answers_file(folder, eval_set)):
+    answers, key = answers_file(folder, eval_set), answers_key(eval_set, model_fingerprint, protocol)
+    if changed := key_differences(answers, key):
+        if not read_key(answers):
+            raise UserError(f"{answers} was not written by an evaluation, so it stays. Choose another --out.")
         raise UserError(
             f"{folder} has answers to {eval_set.name} that differ in: {', '.join(changed)}. Choose another --out."
         )
-    folder.mkdir(exist_ok=True)
-    write_atomically(key_file, f"{json.dumps(key)}\n".encode())
+    write_key(answers, key)
 
 
 def write_results(

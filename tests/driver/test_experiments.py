@@ -552,6 +552,7 @@ def test_a_running_server_is_scored_and_the_scoring_resumes(alive, servers, sums
     assert (result["questions"], result["samples"], result["too_long"]) == (13, 3, 1 / 13)
     assert result["cut_off"] == sum(answer["tokens"] == 9 and answer["cut_off"] for answer in read_lines(file)) / 39 > 0
     assert len({answer["output"] for answer in read_lines(file)[:3]}) > 1
+    assert json.loads((out / "results.json").read_text())["protocol"]["dtype"] == "float32"  # the server's own
 
     file.write_bytes(b"".join(whole.splitlines(keepends=True)[:11])[:-5])
     assert score("eval.samples=3") == 26
@@ -614,6 +615,26 @@ def test_a_judge_that_fails_during_a_run_stops_it_with_a_checkpoint(train, sums)
     own += ["eval.custom={sums: {judge: 'fussy.py:judge', pattern: '(?s)(\\S)'}}"]
     assert "fussy.py:judge raised ZeroDivisionError" in train(*own, "no-constructor", "run.steps=2", status=2)
     assert (RUN / "checkpoints/step_000001").is_dir()
+
+    # The attempt has left right answers to the old file, and now every answer is wrong.
+    shutil.copyfile(RUN / "evaluations/step_000000/sums.jsonl", RUN / "evaluations/step_000001/sums.jsonl")
+    Path("strict.py").write_text("def judge(answer, target): return False")
+    own[-1] = own[-1].replace("fussy", "strict")
+    sums.write_text("".join(json.dumps({"question": f"{n} mod 3?", "answer": n % 3}) + "\n" for n in range(2)))
+    output = train(*own, "no-constructor", "run.steps=1", "run.accept_changes=true")
+    assert "The benchmark sums is not the one" in output and "The judge of sums has changed" in output
+    assert re.search(r"after step 1 \| sums 0.0% .* of 2 questions", output)
+
+
+@pytest.mark.extended
+def test_a_benchmarks_file_may_move_but_not_change_when_a_run_resumes(train, sums):
+    own = ["eval.benchmarks=[sums]", f"eval.data={{sums: {sums}}}", "eval.max_tokens=4", "eval.limit=3"]
+    own += ["eval.custom={sums: {judge: 'own.py:judge', pattern: '(?s)(\\S)'}}", "no-constructor"]
+    Path("own.py").write_text("def judge(answer, target): return True")
+    train(*own, "checkpoint.every=1")
+    assert "The benchmark sums" not in train(*own, f"eval.data={{sums: {shutil.copy(sums, 'moved.jsonl')}}}")
+    sums.write_text(sums.read_text().replace("mod 2", "mod two"))
+    assert "The benchmark sums is not the one that the run began with" in train(*own, "run.steps=2", status=2)
 
 
 def test_flags_describe_a_users_file_and_answers_are_kept_only_for_the_same_judge(
@@ -720,9 +741,24 @@ def test_a_warning_quotes_an_output_that_failed(train):
     assert printable(step().tasks[0]["text"].split("\n")[0]) in warned
 
 
+@pytest.mark.extended
+def test_masks_in_documents_that_a_parent_trained_on_are_never_called_held_out(train):
+    train("no-constructor", "checkpoint.every=1", "selfplay.documents_per_step=10")
+    branch = "no-constructor", "run.dir=branch", "run.branch_from=run", "eval.heldout_documents=3", "checkpoint.every=1"
+    output = train(*branch, "run.steps=2")
+    shutil.rmtree(RUN)
+    output += train(*branch, "run.steps=3")
+    assert "3 of these 3 documents were NOT held out" in output and "| heldout" not in output
+    scores = [(line["step"], line["name"]) for line in read_lines(Path("branch/evaluations.jsonl"))]
+    assert scores == [(step, "trained-on-masks") for step in (1, 2, 3)]
+    assert not Path("branch/best").exists()
+
+
 def test_a_branch_plays_the_documents_that_its_parent_went_on_to(train):
     train("run.steps=2", "checkpoint.every=1")
-    train("run.steps=2", "run.dir=branch", "run.branch_from=run/checkpoints/step_000001", "selfplay.temperature=0.9")
+    branch = "run.steps=2", "run.dir=branch", "run.branch_from=run/checkpoints/step_000001"
+    train(*branch, "selfplay.temperature=0.9")
+    assert Path("branch/drawn.bin").read_bytes() == (RUN / "drawn.bin").read_bytes() != b""
     played = read_lines(Path("branch/episodes/step_000002.jsonl"))
     assert [episode["document"] for episode in played] == [episode["document"] for episode in step(2).episodes]
 

@@ -1,5 +1,6 @@
 """Held-out masks for the weights of a finished run: here the one that the first release wrote."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import yaml
 
 from megatron_alive import load_config
 from megatron_alive.cli.eval_arguments import eval_settings
+from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.standalone_eval import open_inputs
 from tests.support.command import read_lines
 
@@ -78,3 +80,45 @@ def test_a_branch_has_seen_what_its_parent_saw():
     assert opened("run").exposures["model"].held_out is False
     shutil.rmtree("parent")
     assert opened("run").exposures["model"].held_out is None
+
+
+def test_a_replay_has_seen_what_it_replayed():
+    shutil.copytree("run", "recording")
+    write_changed_config("run/config.yaml", "run", replay="recording")
+    assert opened("run").exposures["model"].held_out is None
+    assert opened("run", "eval.heldout_documents=4").exposures["model"].held_out is False
+
+
+def masks_of_a_run(*settings):
+    """Returns the name under which a run with these settings would score its masks."""
+    return preflight(load_config("run/config.yaml", *settings)).eval_sets[0].name
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        ["run.dir=new", "run.branch_from=run"],
+        ["run.dir=new", "model.path=run/checkpoints/step_000002"],
+        ["run.accept_changes=true"],
+    ],
+    ids=["branch", "from its weights", "resume"],
+)
+def test_a_run_does_not_call_masks_held_out_if_its_weights_may_have_seen_them(start):
+    assert masks_of_a_run(*start) == "heldout"
+    assert masks_of_a_run(*start, "eval.heldout_documents=4") == "trained-on-masks"
+
+
+def test_what_a_parent_did_after_the_branch_does_not_count():
+    shutil.copy("run/config.yaml", "run/config-until-step_000002-1.yaml")
+    write_changed_config("run/config.yaml", "eval", heldout_documents=0)
+    assert masks_of_a_run("run.dir=new", "run.branch_from=run", "eval.heldout_documents=2") == "heldout"
+
+
+def test_documents_are_known_by_their_text_after_the_corpus_has_been_rewritten():
+    drawn = json.loads(Path("run/checkpoints/step_000002/alive.json").read_text())["documents"]
+    texts = [document.text for document in preflight(load_config("run/config.yaml")).corpus.documents(0, drawn)]
+    fresh = [f"a b c d new{number}" for number in range(4)]
+    for rewritten, name, held_out in [(texts, "trained-on-masks", False), (fresh, "heldout", True)]:
+        Path("corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in rewritten))
+        assert masks_of_a_run("run.dir=new", "run.branch_from=run") == name
+        assert opened("run").exposures["model"].held_out is held_out

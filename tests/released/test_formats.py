@@ -155,3 +155,16 @@ def test_the_evaluation_is_taken_as_finished(alive, fixture):
     assert "Scoring" not in output + errors
     before, after = (json.loads((folder / "evaluation/results.json").read_text()) for folder in (fixture, Path()))
     assert after["results"] == before["results"]
+    command = "eval", RUN, "gsm8k", "--data=sums.jsonl", "--out=evaluation", "eval.max_tokens=8"
+    assert "differ in: float32_head" in alive(*command, "model.float32_head=true")[2]
+    assert "differ in: server" in alive(*command, "rollout.arguments=[--kv-cache-dtype=fp8]")[2]
+
+
+def test_its_model_is_recognised_and_another_is_not():
+    def changes():
+        inputs = preflight(load_config("recipe.yaml", NO_TEACHER))
+        return [change.key for change in find_changes(RunFolder(RUN), inputs.config, inputs.fingerprints)]
+
+    assert changes() == []
+    shutil.copyfile("after_step_3/model.safetensors", "model/model.safetensors")
+    assert changes() == ["model"]
