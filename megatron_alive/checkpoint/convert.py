@@ -18,6 +18,7 @@ from megatron_alive.checkpoint.distributed import write_megatron
 from megatron_alive.checkpoint.foreign import ForeignReader, locate_checkpoint
 from megatron_alive.checkpoint.formats import open_weights
 from megatron_alive.checkpoint.hf_writer import write_hf
+from megatron_alive.checkpoint.lora_record import locate_base, read_lora_record
 from megatron_alive.checkpoint.manifest import (
     EXPORTED_STEP,
     MANIFEST,
@@ -175,10 +176,36 @@ def new_model_folder(target: Path, source: Path, overwrite: bool) -> Iterator[Pa
         ) from None
 
 
+def check_spares_base(target: Path, base: Path, adapted: Path) -> None:
+    """Raises if replacing the target would destroy the model that `adapted` has LoRA's adapters for."""
+    if _would_destroy(target, base):
+        raise UserError(
+            f"{target} is or holds the base model of {adapted}, so not even --overwrite replaces it. "
+            "Choose another folder."
+        )
+
+
+def _would_destroy(target: Path, model: Path) -> bool:
+    """Tells whether the target holds the model's folder, or a file that the model has a link to."""
+    return model.exists() and any(path.resolve().is_relative_to(target) for path in (model, *model.glob("*")))
+
+
+def _bases(checkpoint: Path) -> Iterator[Path]:
+    """Yields the folders under a LoRA checkpoint: the one that it names, the one that is read, and that one's own."""
+    record = read_lora_record(checkpoint) if (checkpoint / MANIFEST).is_file() else None
+    if record:
+        yield Path(record.base)
+        base = locate_base(checkpoint, record)
+        yield base
+        yield from _bases(base)
+
+
 def _check_target(target: Path, source: Path, overwrite: bool) -> None:
     """Raises unless the target is absent, is an empty folder, or holds only a model that may be overwritten."""
-    if source.is_relative_to(target):
+    if _would_destroy(target, source):
         raise UserError(f"{target} is or holds the model that is being read. Choose another folder.")
+    for base in _bases(source):
+        check_spares_base(target, base, source)
     is_empty_folder = target.is_dir() and not any(target.iterdir())
     if is_empty_folder or not target.exists():
         return

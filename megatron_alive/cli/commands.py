@@ -23,7 +23,7 @@ def train(arguments: Namespace) -> None:
 
 def play(arguments: Namespace) -> None:
     from megatron_alive.base.json_files import encode_lines
-    from megatron_alive.driver.standalone_play import play
+    from megatron_alive.driver.standalone_play import check_episodes_path, play
     from megatron_alive.selfplay.transcript import rate_lines
 
     config, problems = read_config(arguments.settings, needs_model=False)  # A running server names its own.
@@ -32,8 +32,9 @@ def play(arguments: Namespace) -> None:
     for file in filter(None, (arguments.out, arguments.report)):
         if file.is_dir() or not os.access(file.parent, os.W_OK):
             problems.append(f"Cannot write {file}. Name a file in a folder that exists.")
-    if arguments.out and arguments.out.is_file() and not _is_empty_or_episodes(arguments.out):
-        problems.append(f"{arguments.out} exists and holds no episodes, so it is not replaced. Name another file.")
+    if arguments.out:
+        with collecting(problems):
+            check_episodes_path(arguments.out)
     if arguments.report:
         from megatron_alive.report.page import check_page_path
 
@@ -49,12 +50,6 @@ def play(arguments: Namespace) -> None:
     say("\n".join(rate_lines(played.metrics)))
     for warning in played.warnings:
         warn(warning)
-
-
-def _is_empty_or_episodes(file: Path) -> bool:
-    start = b'{"document":'
-    with file.open("rb") as content:
-        return content.read(len(start)) in (start, b"")
 
 
 def plan(arguments: Namespace) -> None:
@@ -167,9 +162,26 @@ def _weights(name: str) -> str:
     return name
 
 
+def _check_out(arguments: Namespace) -> None:
+    """Refuses an OUT that a run needs: any run's own weights, or the base of the LoRA run that is converted."""
+    from megatron_alive.checkpoint.convert import check_spares_base
+    from megatron_alive.evaluation.exposure import run_around
+    from megatron_alive.records.folder import is_a_runs_model
+    from megatron_alive.records.saved_config import read_saved_settings
+
+    out = arguments.out.expanduser().resolve()
+    if out.is_dir() and any(out.iterdir()) and is_a_runs_model(out):
+        raise UserError(f"{out} is a run's own, so not even --overwrite replaces it. Choose another folder.")
+    if run := run_around(arguments.source):  # Its export is whole, and does not name the base.
+        saved = read_saved_settings(run)
+        if saved.get("lora.rank"):
+            check_spares_base(out, Path(saved["model.path"]).expanduser(), run.path)
+
+
 def to_megatron(arguments: Namespace) -> None:
     from megatron_alive.checkpoint import convert
 
+    _check_out(arguments)
     convert.to_megatron(_weights(arguments.source), arguments.out, arguments.overwrite)
     say(f"Wrote {arguments.out}.")
 
@@ -177,6 +189,7 @@ def to_megatron(arguments: Namespace) -> None:
 def to_hf(arguments: Namespace) -> None:
     from megatron_alive.checkpoint import convert
 
+    _check_out(arguments)
     if arguments.like:
         source = Path(arguments.source)
         convert.foreign_to_hf(source, arguments.like, arguments.out, arguments.overwrite, arguments.dtype)
@@ -188,6 +201,7 @@ def to_hf(arguments: Namespace) -> None:
 def upcycle(arguments: Namespace) -> None:
     from megatron_alive.checkpoint.upcycle import upcycle
 
+    _check_out(arguments)
     upcycle(
         _weights(arguments.source),
         arguments.out,

@@ -1,6 +1,7 @@
 """`alive play`: one step's self-play on a few documents, with servers alone."""
 
 import asyncio
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from megatron_alive.base.terminal import say
 from megatron_alive.config.phases import main_terms, played_prompts, warmup_steps
 from megatron_alive.config.run_models import RunModel, run_models
 from megatron_alive.config.schema import Config
+from megatron_alive.corpus.document import MAX_RECORD
 from megatron_alive.corpus.source import open_sources
 from megatron_alive.corpus.stream import open_corpus
 from megatron_alive.driver.eval_model import EvalModel, open_local_model, open_served_model
@@ -36,6 +38,9 @@ from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.client import CompletionsClient
 from megatron_alive.selfplay.episode import Episode
 from megatron_alive.selfplay.transcript import episode_lines, prompt_lines
+
+# Every release has written these for each task of an episode.
+TASK_KEYS = {"author", "text", "invalid", "query", "target", "reward", "advantage", "solutions"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,28 @@ def play(config: Config, documents: int, known_problems: Sequence[str] = ()) -> 
     say("\n".join([*prompt_lines(episodes, prompts, _prompted_roles(config)), *episode_lines(episodes)]))
     warnings = list(failures([batch.metrics], Sizes.of(config)).values())
     return Played([episode.record() for episode in episodes], batch.metrics, warnings)
+
+
+def check_episodes_path(file: Path) -> None:
+    """Refuses a path at which the episodes would replace anything but those of an earlier `alive play`."""
+    if not file.is_file():
+        return
+    run = RunFolder(file.resolve().parent.parent)
+    if run.is_run() and file.resolve().parent == run.episodes:
+        raise UserError(f"{file} holds a run's episodes, so it is not replaced. Name another file.")
+    with file.open("rb") as content:
+        if not all(map(_is_episode, iter(lambda: content.readline(MAX_RECORD), b""))):
+            raise UserError(f"{file} exists and holds no episodes, so it is not replaced. Name another file.")
+
+
+def _is_episode(line: bytes) -> bool:
+    try:
+        episode = json.loads(line)
+        tasks = episode["tasks"]
+        are_tasks = bool(tasks) and all(task.keys() >= TASK_KEYS for task in tasks)
+        return episode.keys() == {"document", "tasks"} and are_tasks
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
 
 
 def _for_one_round(config: Config, documents: int) -> Config:
