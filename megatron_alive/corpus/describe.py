@@ -9,6 +9,7 @@ from megatron_alive.base.seeds import permuted_index
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import Config, DataConfig
 from megatron_alive.corpus.chunking import TokenStarts
+from megatron_alive.corpus.files import LeftOut
 from megatron_alive.corpus.index import Index
 from megatron_alive.corpus.source import Source, open_sources
 from megatron_alive.corpus.stream import Corpus
@@ -17,6 +18,7 @@ from megatron_alive.text.tokenizer import PlainTokenizer
 
 # At most this many pieces of a source are cut into chunks. For a larger source, the count is scaled up from those.
 COUNTED_PIECES = 2000
+NAMED_FILES = 5  # of each kind that is left out
 
 
 def document_lines(config: Config) -> Iterator[str]:
@@ -64,10 +66,21 @@ def statistics(config: Config) -> Iterator[str]:
         yield f"  documents   {summary.documents:,} ({summary.questions:,} with a question; {summary.empty:,} empty)"
         yield f"  chunks      {chunks:,} of up to {config.data.max_tokens:,} tokens{notes}"
         yield f"  epochs      {epochs:,.2f} in {config.run.steps:,} steps of {config.selfplay.records_per_step}"
-        for reason in source.listing.left_out:
-            yield f"  left out    {reason}"
+        for line in _left_out_lines(source.listing.left_out):
+            yield f"  left out    {line}"
         if source.listing.advice:
             yield f"  {source.listing.advice}"
+
+
+def _left_out_lines(left_out: list[LeftOut]) -> Iterator[str]:
+    """Names the first few files of each kind, and counts the rest."""
+    by_kind: dict[str, list[str]] = {}
+    for entry in left_out:
+        by_kind.setdefault(entry.kind, []).append(entry.message)
+    for kind, messages in by_kind.items():
+        yield from messages[:NAMED_FILES]
+        if len(messages) > NAMED_FILES:
+            yield f"and {len(messages) - NAMED_FILES:,} more that are {kind}"
 
 
 def _unreadable_files(data: DataConfig) -> list[str]:

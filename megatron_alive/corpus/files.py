@@ -6,9 +6,12 @@ import re
 import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.corpus.outputs import kind_of_output
 from megatron_alive.corpus.source_code import CODE_SUFFIXES, VENDORED_FOLDERS, why_not_handwritten
 
 BUILT_IN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("sample", "equations")}
@@ -38,9 +41,15 @@ _ABOUT_THE_DATA = re.compile(r"(readme|license|licence)(\..*)?|dataset_(infos?|d
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    kind: str  # what it shares with others, as in "vendored or built"
+    message: str
+
+
+@dataclass(frozen=True)
 class Listing:
     files: list[Path] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)  # each with its reason
+    left_out: list[LeftOut] = field(default_factory=list)
     broken: list[str] = field(default_factory=list)  # names that should be read but lead to no file, with the reason
     advice: str = ""  # how to ask for the source files that are left out only because nobody did
 
@@ -74,35 +83,64 @@ def list_files(pattern: str, kind: str = "corpus", formats: Collection[str] = ()
         if suffix(path) in CONVERTERS:
             raise UserError(_why_left_out(path))
         return Listing([path])
-    found = {file: FORMATS.get(suffix(file)) for file in _matching_files(path)}
+    files, left_out = _without_our_output(_matching_files(path), path)
+    found = {file: FORMATS.get(suffix(file)) for file in files}
     present = {file_format for file_format in found.values() if file_format}
     chosen = _chosen_formats(found, formats or (LEGACY_FORMATS if legacy else ()))
     # Among text files a README is one more document, but beside tables it only describes them.
     has_tables = not chosen.isdisjoint(TABLES)
-    readable, left_out, broken = [], [], []
+    readable, broken = [], []
     for file, file_format in found.items():
         if has_tables and _ABOUT_THE_DATA.fullmatch(file.name):
-            left_out.append(f"{file} describes the data, and is not part of it.")
+            left_out.append(LeftOut("about the data", f"{file} describes the data, and is not part of it."))
         elif not file_format:
-            left_out.append(_why_left_out(file))
+            kind = "to be converted" if suffix(file) in CONVERTERS else "of other suffixes"
+            left_out.append(LeftOut(kind, _why_left_out(file)))
         elif file_format not in chosen:
-            left_out.append(f"{file} is read only if data.formats has {file_format}.")
+            message = f"{file} is read only if data.formats has {file_format}."
+            left_out.append(LeftOut(f"of the format {file_format}", message))
         elif "code" in chosen and (folder := _vendored_folder(file, path)):
-            left_out.append(f"{file} is in {folder}/, which is for vendored or built files. Name it to read it.")
+            message = f"{file} is in {folder}/, which is for vendored or built files. Name it to read it."
+            left_out.append(LeftOut("vendored or built", message))
         elif not os.path.isfile(file):  # noqa: PTH113
             broken.append(_why_left_out(file))
         elif file_format == "pdf" and not (formats or file.stat().st_size):
-            left_out.append(f"{file} is empty.")
+            left_out.append(LeftOut("empty", f"{file} is empty."))
         elif file_format == "code" and (how_made := why_not_handwritten(file)):
-            left_out.append(f"{file} is {how_made}. Name it to read it.")
+            left_out.append(LeftOut(how_made, f"{file} is {how_made}. Name it to read it."))
         else:
             readable.append(file)
     if not (readable or broken):
-        raise UserError(f"The {kind} {pattern!r} is no file, and matches none that can be read.", *left_out[:10])
+        reasons = (entry.message for entry in left_out[:10])
+        raise UserError(f"The {kind} {pattern!r} is no file, and matches none that can be read.", *reasons)
     advice = ""
     if not formats and (others := ",".join(sorted(present - chosen))):
         advice = f"To read its {others} files, set data.formats=all, or data.formats={others} for those alone."
     return Listing(_each_once(readable), left_out, broken, advice)
+
+
+def _without_our_output(files: list[Path], pattern: Path) -> tuple[list[Path], list[LeftOut]]:
+    """Leaves out what lies in the folders of runs and the like, unless the pattern starts inside such a folder."""
+    is_folder = os.path.isdir(pattern)  # noqa: PTH112
+    top = pattern if is_folder else Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+
+    @cache
+    def output_around(folder: Path) -> str | None:
+        if not folder.is_relative_to(top):
+            return None
+        outer = output_around(folder.parent) if folder not in (top, folder.parent) else None
+        kind = None if outer else kind_of_output(folder)
+        return f"{folder} is {kind}, which is no corpus. Name a file or a folder in it to read that." if kind else outer
+
+    kept, reasons = [], dict[str, None]()
+    for file in files:
+        # A run may have been started in the very folder that holds its corpus.
+        is_users = file.parent == top and FORMATS.get(suffix(file)) not in ("json", "html")
+        if (reason := output_around(file.parent)) and not is_users:
+            reasons[reason] = None
+        else:
+            kept.append(file)
+    return kept, [LeftOut("folders that alive wrote", reason) for reason in reasons]
 
 
 def _chosen_formats(found: dict[Path, str | None], asked_for: Collection[str]) -> set[str]:

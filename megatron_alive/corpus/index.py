@@ -33,7 +33,7 @@ from megatron_alive.corpus.document import Document
 from megatron_alive.corpus.source import Source
 
 # Raise it when reading changes, so that old copies are made again.
-VERSION = 4
+VERSION = 5
 # Tokenising a whole corpus would take hours. Documents are cut to this size now, and into chunks as they are needed.
 PIECE_CHARACTERS = 2**16
 # A smaller source is read again in a second, so no copy of it is kept.
@@ -142,7 +142,18 @@ def _folder_name(source: Source) -> str:
 
 
 def _is_current(folder: Path, stamp: str) -> bool:
-    return folder.exists() and _summary(folder).stamp == stamp
+    """Tells whether the folder holds an index with this stamp, of which no file is missing or cut short."""
+    try:
+        summary = _summary(folder)
+        if summary.stamp != stamp:
+            return False
+        with (folder / "offsets").open("rb") as offsets:
+            _, end = _bounds(offsets.fileno(), summary.pieces - 1)
+        with (folder / "starts").open("rb") as starts:
+            _, piece_count = _bounds(starts.fileno(), summary.documents - 1)
+        return (end, piece_count) == ((folder / "pieces").stat().st_size, summary.pieces)
+    except (FileNotFoundError, ValueError, TypeError, struct.error):
+        return False
 
 
 def _bounds(descriptor: int, number: int) -> tuple[int, int]:

@@ -1,26 +1,35 @@
-"""Reads the main text of HTML and PDF files, with the libraries of the `documents` extra."""
+"""Reads the text of HTML and PDF files, with the libraries of the `documents` extra."""
 
+import atexit
 import importlib
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
+import threading
 import warnings
-from collections import Counter
-from contextlib import closing
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.corpus.document import MAX_RECORD
+from megatron_alive.corpus.formulas import spell_out_formulas
 from megatron_alive.corpus.images import with_short_images
 from megatron_alive.corpus.readers import BLOCK, read_text
 
 # In characters, without embedded images. A page is parsed at once, which takes many times its size in memory.
 MAX_HTML = 8 * 2**20
+# What a PDF may take: so much, and so much more for each MB of the file.
+PDF_MEGABYTES, PDF_MEGABYTES_PER_MB = 768, 2
+PDF_SECONDS, PDF_SECONDS_PER_MB = 20, 10
 _CHARSET = re.compile(r"""<meta\s[^<>]*charset=["']?([\w-]+)""", re.IGNORECASE)
 _BODY = re.compile(r"<body\b[^<>]*>", re.IGNORECASE)
 _CONTENT = re.compile(r"<(main|article)\b", re.IGNORECASE)
-# A line that is only a number, or the end of a line such as "Report, 2 of 9".
-_PAGE_NUMBER = re.compile(r"^(page|[-–])? ?\d{1,4} ?[-–]?$|\b\d{1,4} ?(of|/) ?\d{1,4}$", re.IGNORECASE)
-# PDFium joins a word that a line's end divides, and leaves one of these where the hyphen was.
-_DIVIDED_WORD = re.compile("[\x02\ufffe]")
+_ONE_PDF_AT_A_TIME = threading.Lock()
 
 
 def html_text(path: Path, encoding: str) -> str:
@@ -39,17 +48,31 @@ def html_text(path: Path, encoding: str) -> str:
         markup = f"<html><body>{markup}"
     if not _CONTENT.search(markup):
         markup = _BODY.sub(r"\g<0><main>", markup, count=1)
-    _refuse_past_the_parsers_limits(path, markup)
-    return trafilatura.extract(markup, include_comments=False) or ""
+    page = _parsed(path, markup)
+    spell_out_formulas(page)
+    _rename_what_would_be_dropped(page)
+    return trafilatura.extract(page, include_comments=False) or ""
 
 
-def _refuse_past_the_parsers_limits(path: Path, markup: str) -> None:
-    """There lxml stops reading without an error, and trafilatura would return only the start of the page."""
-    etree = _library("lxml.etree", path)
-    parser = etree.HTMLParser(encoding="utf-8")
-    etree.fromstring(markup.encode(errors="replace"), parser)
-    if any(entry.type_name == "ERR_RESOURCE_LIMIT" for entry in parser.error_log):
+def _rename_what_would_be_dropped(page: Any) -> None:
+    """trafilatura drops dates and figures with all that they hold, and text that stands directly in a section."""
+    for element in page.iter("time"):
+        element.tag = "span"
+    for element in page.iter("figure"):
+        if element.xpath(r".//pre or contains(., '\[') or contains(., '\(')"):
+            element.tag = "div"
+    for element in page.iter("center", "section"):
+        if element.xpath("(. | span)/text()[normalize-space()]"):
+            element.tag = "div"
+
+
+def _parsed(path: Path, markup: str) -> Any:
+    html = _library("lxml.html", path)
+    parser = html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True)
+    page = html.document_fromstring(markup.encode(errors="replace"), parser)
+    if any(entry.type_name == "ERR_RESOURCE_LIMIT" for entry in parser.error_log):  # lxml stops there, with no error.
         raise UserError(f"{path} nests its elements more than 256 deep, perhaps by unclosed tags. Save it as text.")
+    return page
 
 
 def _markup(path: Path, encoding: str) -> str:
@@ -63,42 +86,47 @@ def _markup(path: Path, encoding: str) -> str:
 
 def pdf_text(path: Path) -> str:
     """Returns the text of a PDF's pages, with a blank line between them."""
-    pdfium = _library("pypdfium2", path)
-    pages = []
-    try:
-        with path.open("rb") as file, closing(pdfium.PdfDocument(file)) as pdf:
-            for page in pdf:
-                with closing(page):
-                    text = _DIVIDED_WORD.sub("", page.get_textpage().get_text_bounded())
-                pages.append([line.rstrip() for line in text.splitlines() if line.strip()])
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except pdfium.PdfiumError as error:
-        if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
-            raise UserError(f"{path} is encrypted. Save a copy without the password, as qpdf --decrypt does.") from None
-        problem = "is empty" if path.stat().st_size == 0 else "is damaged, has no pages, or is no PDF"
-        raise UserError(f"{path} {problem}. Replace or remove it.") from None
-    if not any(pages):
-        raise UserError(f"{path} has no text: its pages are scanned or blank. OCR, as by ocrmypdf, gives a scan text.")
-    return "\n\n".join("\n".join(lines) for lines in _without_margins(pages) if lines)
+    _library("pypdfium2", path)
+    size = path.stat().st_size >> 20
+    megabytes, seconds = PDF_MEGABYTES + PDF_MEGABYTES_PER_MB * size, PDF_SECONDS + PDF_SECONDS_PER_MB * size
+    request = {"path": str(path.absolute()), "bytes": megabytes << 20, "seconds": seconds, "characters": MAX_RECORD}
+    with _ONE_PDF_AT_A_TIME:
+        worker, reply = _pdf_worker(os.getpid()), b""
+        assert worker.stdin and worker.stdout
+        try:
+            with suppress(BrokenPipeError):
+                os.write(worker.stdin.fileno(), json.dumps(request).encode() + b"\n")
+            reply = worker.stdout.readline()
+        finally:
+            if not reply.endswith(b"\n"):
+                _pdf_worker.cache_clear()
+                _end(worker)
+    if not reply.endswith(b"\n"):
+        cause = f"takes more than the {megabytes:,} MB of memory that a PDF of its size may, or crashes PDFium"
+        if worker.returncode == -signal.SIGXCPU:
+            cause = f"takes more than the {seconds:,} s that a PDF of its size may"
+        raise UserError(f"{path} {cause}. Remove it, or save its text, as pdftotext does.")
+    answer = json.loads(reply)
+    if "problem" in answer:
+        raise UserError(f"{path} {answer['problem']}.")
+    return str(answer["text"])
 
 
-def _without_margins(pages: list[list[str]]) -> list[list[str]]:
-    """Drops the page numbers, headers and footers that most pages have among their first or last two lines."""
-    margins = [_margin(lines) for lines in pages]
-    counts = Counter(line for margin in margins for line in set(margin.values()))
-    repeated = {line for line, count in counts.items() if count > max(2, len(pages) / 2)}
-    return [
-        [line for number, line in enumerate(lines) if margin.get(number) not in repeated]
-        for lines, margin in zip(pages, margins, strict=True)
-    ]
+@cache
+def _pdf_worker(_owner: int) -> subprocess.Popen[bytes]:
+    """Starts the process that reads all the PDFs of the process with this id. A fork needs one of its own."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("pdf_worker.py"))]
+    # In a session of its own it gets no Ctrl-C, and it ends when its input does.
+    worker = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+    atexit.register(_end, worker)
+    return worker
 
 
-def _margin(lines: list[str]) -> dict[int, str]:
-    """Returns a page's first and last two lines by their positions, with every page number spelled alike."""
-    last = len(lines) - 1
-    positions = {0, 1, last - 1, last} if len(lines) > 4 else set()
-    return {position: _PAGE_NUMBER.sub("1", lines[position]) for position in positions}
+def _end(worker: subprocess.Popen[bytes]) -> None:
+    with worker:  # This closes its pipes, and waits for it.
+        worker.kill()
 
 
 def _library(name: str, path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Reads a file's text, or its JSON, CSV, Parquet or Arrow records. Each record comes with its place, as "line 3"."""
+"""Reads a file's text, or its JSON or CSV records. Each record comes with its place, as "line 3"."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ from megatron_alive.corpus.json_stream import stream_records
 from megatron_alive.corpus.wrappers import IsHeader, unwrap
 
 BLOCK = 2**20  # characters
-BATCH_ROWS = 64
+# An empty field or list takes one or two characters in a file, and many times that in memory.
+MAX_DELIMITERS = 2_000_000  # in a row of CSV
+MAX_CONTAINERS = 4_000_000  # the lists and objects in JSON that is parsed at once
+MAX_HEADER = 2**18  # characters
 LINES_ABOVE_HEADER = 30
 DELIMITERS = "\t;|,"  # by preference, since a column's name holds a comma more often than any of the others
 NO_DELIMITER = "\x1f"  # In a CSV file of one column, a comma is text.
@@ -25,6 +28,7 @@ NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a zero byte, or one that could not
 NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # JSON files that were joined with `cat` keep their byte-order marks.
 # An object on each of the first two lines, with no comma between them; or on one endless line; or a text.
 JSON_LINES = re.compile(r'\s*(?:\{[^\n]*(?:[^\s\[{,:][ \t]*\n\s*\{|\Z)|")')
+JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
 COLUMN_NAME = re.compile(r"(?!.*[:.]$).*[^\W\d]")  # It has a letter, and does not end like a label or a sentence.
 
 Records = Iterator[tuple[str, Any]]
@@ -80,6 +84,8 @@ def json_records(path: Path, encoding: str, is_header: IsHeader, list_name: str 
 
 def _parse_json(path: Path, text: str, line: int) -> Records:
     """Parses one value after another, from text that begins on this line."""
+    if len(text) > MAX_CONTAINERS and _containers(text) > MAX_CONTAINERS:
+        raise UserError(f"{path}, line {line} starts JSON with over {MAX_CONTAINERS:,} lists and objects. Split it.")
     text, start, end = text.rstrip(), 0, 0
     if text.endswith("]"):  # A list that was edited by hand often ends in a comma.
         text = text[:-1].rstrip().removesuffix(",") + "]"
@@ -96,13 +102,26 @@ def _parse_json(path: Path, text: str, line: int) -> Records:
         yield f"line {line}", value
 
 
+def _containers(text: str) -> int:
+    """Counts the lists and objects in JSON. Where its brackets are within the limit anyway, it counts those."""
+    brackets = text.count("[") + text.count("{")
+    if brackets <= MAX_CONTAINERS:
+        return brackets
+    return brackets - sum(found[0].count("[") + found[0].count("{") for found in JSON_STRING.finditer(text))
+
+
 def csv_records(path: Path, encoding: str, is_header: IsHeader) -> Records:
     """Yields the rows below the header, except empty ones and the repeated headers of joined files."""
     csv.field_size_limit(MAX_RECORD)
-    filled = ((number, line) for number, line in enumerate(read_text(path, encoding), start=1) if line.strip())
+    lines = enumerate(read_text(path, encoding), start=1)
+    filled = ((number, line[:MAX_HEADER]) for number, line in lines if line.strip())
     if not (start := list(islice(filled, LINES_ABOVE_HEADER + 1))):
         return
     header_line, names, dialect = _find_header(start, is_header)
+    if len(dict(start)[header_line]) == MAX_HEADER:
+        raise UserError(
+            f"{path}, line {header_line} is longer than the {MAX_HEADER:,} characters that a header may be."
+        )
     if not is_header(names):
         yield f"line {header_line}", dict.fromkeys(names, "")  # The caller refuses this, and lists its columns.
     for number, row in _csv_rows(path, encoding, header_line, dialect, len(names)):
@@ -162,36 +181,44 @@ def _csv_rows(path: Path, encoding: str, header_line: int, dialect: Any, width: 
     quoting: Any = csv.QUOTE_MINIMAL
     if dialect.delimiter in ("\t", NO_DELIMITER):  # Such files often have no quoting, and then a quote is text.
         try:
-            deque(csv.reader(islice(read_text(path, encoding), header_line, None), dialect, strict=True), maxlen=0)
+            deque(_bounded_rows(path, encoding, header_line, dialect, quoting), maxlen=0)
         except csv.Error:
             quoting = csv.QUOTE_NONE
-    reader = csv.reader(islice(read_text(path, encoding), header_line, None), dialect, quoting=quoting, strict=True)
     number = header_line + 1
     try:
-        for row in reader:
+        for row, last_line in _bounded_rows(path, encoding, header_line, dialect, quoting):
             lines = "\t".join(row).split("\n")
             could_be_rows = all(line.count("\t") == width - 1 and not line.startswith("\t") for line in lines)
             if dialect.delimiter == "\t" and len(lines) > 1 and could_be_rows:
                 raise UserError(f"{path}, line {number} has quotes around what may be rows. Save it as JSON Lines.")
             yield number, row
-            number = header_line + reader.line_num + 1
+            number = last_line + 1
     except csv.Error:
         problem = f"has a quotation mark that is not closed or doubled, or {TOO_LARGE}"
         raise UserError(f"{path}, line {number} {problem}.") from None
 
 
-def arrow_rows(path: Path, needed: Callable[[list[str]], list[str]]) -> Iterator[dict[str, Any]]:
-    """Yields the rows of a Parquet or Arrow file. Only the columns that `needed` picks are read."""
-    from pyarrow import ArrowException, ipc, parquet
+def _bounded_rows(
+    path: Path, encoding: str, header_line: int, dialect: Any, quoting: Any
+) -> Iterator[tuple[list[str], int]]:
+    """Yields each row with its last line. The csv module bounds a field, but not a row, which may have many lines."""
+    last_line, characters, delimiters = header_line, 0, 0
 
-    try:
-        with path.open("rb") as file:
-            if file.peek(6).startswith(b"PAR1"):
-                table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                batches = table.iter_batches(BATCH_ROWS, columns=needed(table.schema_arrow.names), use_threads=False)
-            else:
-                file.seek(8 if file.peek(6).startswith(b"ARROW1") else 0)  # After this mark, the file is a stream.
-                batches = (batch.select(needed(batch.schema.names)) for batch in ipc.open_stream(file))
-            yield from (row for batch in batches for row in batch.to_pylist())
-    except (ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-        raise UserError(f"{path} is not a whole Parquet or Arrow file: {error}") from None
+    def lines() -> Iterator[str]:
+        nonlocal characters, delimiters
+        for line in islice(read_text(path, encoding), header_line, None):
+            characters += len(line)
+            delimiters += line.count(dialect.delimiter)
+            if characters > MAX_RECORD:
+                raise csv.Error
+            if delimiters > MAX_DELIMITERS:
+                raise UserError(
+                    f"{path}, line {last_line + 1} starts a row with more than the {MAX_DELIMITERS:,} delimiters that "
+                    "one may hold, or has a quotation mark that is not closed."
+                )
+            yield line
+
+    reader = csv.reader(lines(), dialect, quoting=quoting, strict=True)
+    for row in reader:
+        last_line, characters, delimiters = header_line + reader.line_num, 0, 0
+        yield row, last_line

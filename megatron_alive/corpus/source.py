@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.config.schema import DataConfig, SourceConfig
+from megatron_alive.corpus.arrow_files import BATCH_ROWS, arrow_rows, rows_of
 from megatron_alive.corpus.chats import without_false_chats
 from megatron_alive.corpus.chunking import pieces
 from megatron_alive.corpus.columns import column_of, plain_name
@@ -17,15 +18,7 @@ from megatron_alive.corpus.files import FORMATS, TABLES, Listing, hub_name, list
 from megatron_alive.corpus.images import with_short_images, without_images
 from megatron_alive.corpus.layouts import MATHS_PRESETS, PRESETS, Layout, wanted_layout
 from megatron_alive.corpus.pages import html_text, pdf_text
-from megatron_alive.corpus.readers import (
-    BATCH_ROWS,
-    Records,
-    arrow_rows,
-    csv_records,
-    json_records,
-    numbered,
-    read_text,
-)
+from megatron_alive.corpus.readers import Records, csv_records, json_records, numbered, read_text
 from megatron_alive.corpus.wrappers import IsHeader
 
 # A text file is one document, or several of about this many characters.
@@ -89,6 +82,11 @@ class Source:
         states = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self._files()]
         return repr(states), sum(size for _, size, _ in states)
 
+    def last_modified(self) -> int:
+        """Returns when the newest of its files was written, in nanoseconds. Of a hub dataset, those are the cache's."""
+        files = [Path(file["filename"]) for file in self._dataset.cache_files] if self.dataset_name else self._files()
+        return max(file.stat().st_mtime_ns for file in files)
+
     def __iter__(self) -> Iterator[Document]:
         """Yields every document, including those that have no text."""
         documents = self._stored_documents()
@@ -112,7 +110,7 @@ class Source:
 
     def _hub_records(self, columns: list[str]) -> Iterator[tuple[str, Any]]:
         batches = self._dataset.select_columns(columns).with_format("arrow").iter(BATCH_ROWS)
-        return numbered((row for batch in batches for row in batch.to_pylist()), "row")
+        return numbered(rows_of(self.name, batches), "row")
 
     @cached_property
     def _dataset(self) -> Any:

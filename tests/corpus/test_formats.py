@@ -16,7 +16,8 @@ import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from megatron_alive.corpus import readers, source
+from megatron_alive.config.schema import DataConfig
+from megatron_alive.corpus import index, readers, source
 
 TEXTS = ['He said, "é; 東京".', "two\n\n  paragraphs\u2028", "007", "NA"]
 ROWS = [{"id": number, "text": text} for number, text in zip([1, "b", None, 4.5], TEXTS, strict=True)]
@@ -97,6 +98,77 @@ def test_parquet_and_arrow(read):
             file.write_table(rows)
     assert read("a.parquet") == read("stream.arrow") == read("file.arrow") == TEXTS
     assert "not a whole Parquet" in read("cut.parquet", Path("a.parquet").read_bytes()[:-9], status=2)
+
+
+def test_values_of_arrows_json_type_are_parsed_at_any_depth(read):
+    spelled = pa.array(map(json.dumps, TEXTS), pa.json_())
+    pages = pa.ListArray.from_arrays(range(5), pa.StructArray.from_arrays([spelled], ["words"]))
+    pq.write_table(pa.table({"text": spelled, "pages": pages}), "a.parquet")
+    assert read("a.parquet") == read("a.parquet", None, "data.column=pages.0.words") == TEXTS
+
+
+def test_arrows_padding_enters_no_chat_but_is_still_a_null_to_a_path(read):
+    def row(arguments, result, meta):
+        call = {"type": "function", "function": {"name": "look_up", "arguments": arguments}}
+        turns = [
+            {"role": "user", "content": [{"type": "text", "text": "When is the next ferry?"}]},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": [result]},
+            {"role": "assistant", "content": [{"type": "text", "text": "Soon."}]},
+        ]
+        return {"messages": turns, "meta": meta}
+
+    rows = [row({"to": {"pier": 2}}, {"hour": 9}, {"a": "A."}), row({"to": {"town": "Oban"}, "n": 1}, {"day": 3}, {})]
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    assert read("a.parquet") == read("a.json", json.dumps(rows))
+    assert read("a.parquet", None, "data.column=meta.a") == ["A."]
+
+
+@pytest.mark.parametrize("shape", ["rows", "list", "stream"])
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused_before_it_does(read, shape):
+    texts = pa.DictionaryArray.from_arrays([0] * 3000, ["All aboard. " * 100_000])
+    rows = pa.table({"text": pa.ListArray.from_arrays([0, 3000], texts) if shape == "list" else texts})
+    if shape == "stream":
+        with pa.ipc.new_stream("a.arrow", rows.schema) as file:
+            file.write_table(rows)
+    else:
+        pq.write_table(rows, "a.arrow", compression="zstd", store_schema=False)
+    assert "unpacks to 3,433 MB. The limit is 256 MB" in read("a.arrow", status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "id,text\n1,a" + ";," * 2_000_001, "line 2 starts a row with more than the 2,000,000 delimiters"),
+        ("a.tsv", "id\ttext\n1\ta" + ('\t"\n"' + "\t" * 900_000) * 3, "delimiters"),
+        ("a.csv", "id,text" + "," * 300_000 + "\n1,a", "characters that a header may"),
+        ("a.jsonl", '{"text": "a", "b": [' + "{}," * 4_000_000 + "1]}", "over 4,000,000 lists and objects"),
+    ],
+    ids=range(4),
+)
+def test_a_record_of_millions_of_empty_parts_is_refused(read, name, content, cause):
+    assert cause in read(name, content, status=2)
+
+
+def test_brackets_in_a_text_are_no_lists(read, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_CONTAINERS", 5)
+    assert read("a.json", json.dumps([{"text": '\\" [{' * 9}])) == ['\\" [{' * 9]
+
+
+@pytest.mark.parametrize("name", ["pieces", "offsets", "starts", "summary.json"])
+def test_a_cached_index_that_is_cut_short_or_incomplete_is_built_again(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(index, "KEPT_FROM_BYTES", 0)
+    (tmp_path / "a.jsonl").write_text(JSONL)
+
+    def texts():
+        opened = index.Index(source.Source(DataConfig(path=str(tmp_path / "a.jsonl"))), tmp_path / "cache")
+        return [opened.document(number)[0].text for number in range(len(TEXTS))]
+
+    texts()
+    (file,) = tmp_path.glob(f"cache/*/{name}")
+    for damage in (lambda: file.write_bytes(file.read_bytes()[:-3]), lambda: file.write_bytes(b""), file.unlink):
+        damage()
+        assert texts() == TEXTS
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from megatron_alive.corpus import pages, source
 from megatron_alive.corpus.source import Source
 from megatron_alive.corpus.stream import Corpus
 from tests.corpus.test_chunking import token_starts
+from tools.bench.growth_files import drawn_pdf
 
 PROSE = [
     "The ferry leaves the café at dawn, and crosses the sound in about forty minutes when the wind is light.",
@@ -31,14 +33,14 @@ CODE = "def double(x):\n    return 2 * x"
 LOCK = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{'1' * 64}> /U <{'2' * 64}> >> /ID [<00> <00>]"
 
 
-def pdf(*page_lines, trailer=""):
-    """A PDF whose pages have these lines."""
+def pdf(*page_lines, trailer="", rotation=0, matrix="1 0 0 1 50 750"):
+    """A PDF whose pages have these lines. The matrix says where they start, and in which direction they run."""
     kids = " ".join(f"{3 + 2 * number} 0 R" for number in range(len(page_lines)))
     objects = ["<< /Type /Catalog /Pages 2 0 R >>", f"<< /Type /Pages /Kids [{kids}] /Count {len(page_lines)} >>"]
     for lines in page_lines:
         font = "/Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding >> >>"
-        page = f"/Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Resources << {font} >>"
-        drawn = "BT /F 9 Tf 12 TL 50 750 Td " + " ".join(f"({line}) Tj T*" for line in lines) + " ET"
+        page = f"/Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Rotate {rotation} /Resources << {font} >>"
+        drawn = f"BT /F 9 Tf 12 TL {matrix} Tm " + " ".join(f"({line}) Tj T*" for line in lines) + " ET"
         objects.append(f"<< {page} /Contents {len(objects) + 2} 0 R >>")
         objects.append(f"<< /Length {len(drawn)} >>\nstream\n{drawn}\nendstream")
     content, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
@@ -77,11 +79,99 @@ def test_a_fragment_of_a_page_and_pages_that_cannot_be_read(read, monkeypatch):
     assert "that an HTML file may take" in read("a.html", PAGE, status=2)
 
 
-def test_a_pdf_loses_its_headers_page_numbers_and_line_end_hyphens(read):
-    bodies = [[text, f"A time-table of {n} sail-", f"ings is kept for {n} days."] for n, text in enumerate(PROSE)]
-    content = pdf(*(["Harbour Notes", "Winter", *body, f"Page {n + 1} of 3"] for n, body in enumerate(bodies)))
-    expected = [f"{text}\nA time-table of {n} sailings is kept for {n} days." for n, text in enumerate(PROSE)]
-    assert read("a.pdf", content) == ["\n\n".join(expected)]
+def test_a_pdf_keeps_every_line_and_loses_its_line_end_hyphens(read):
+    fares = [[text, "A time-table of sail-", "ings is kept.", "The fare is", str(7 * len(text))] for text in PROSE]
+    expected = [f"{text}\nA time-table of sailings is kept.\nThe fare is\n{7 * len(text)}" for text in PROSE]
+    assert read("a.pdf", pdf(*fares)) == ["\n\n".join(expected)]
+
+
+@pytest.mark.parametrize("matrix", ["1 0 0 1 50 750", "0 1 -1 0 50 50", "-1 0 0 -1 550 50", "0 -1 1 0 550 750"])
+def test_the_lines_of_a_turned_page_stay_apart_and_in_order(read, matrix):
+    lines = ["Passengers on each of the four days", "48", "7", "9", "1200"]
+    for rotation in (0, 90, 180, 270):
+        assert read("a.pdf", pdf(lines, rotation=rotation, matrix=matrix)) == ["\n".join(lines)]
+
+
+def test_what_lies_beyond_a_pages_edge_is_no_text(read):
+    content = pdf(["On the café's page", "15", "", "", "Cropped away"], matrix="1 0 0 1 50 20")
+    assert read("a.pdf", content) == ["On the café's page\n15"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"), [("PDF_MEGABYTES", 100, "100 MB of memory"), ("MAX_RECORD", 99, "of text")]
+)
+def test_a_pdf_past_a_limit_is_refused_and_the_next_is_read(read, monkeypatch, limit, value, cause):
+    monkeypatch.setattr(pages, limit, value)
+    words = 600_000 if limit == "PDF_MEGABYTES" else 1
+    content = drawn_pdf(b"BT /F 9 Tf 50 50 Td (ferry) Tj ET\n" * words, pages=30)
+    assert cause in read("a.pdf", content, status=2)
+    assert read("b.pdf", pdf(["Fine."])) == ["Fine."]
+
+
+def test_a_pdf_that_takes_too_long_is_refused(read, monkeypatch):
+    monkeypatch.setattr(pages, "PDF_SECONDS", 0)
+    assert "s that a PDF of its size may" in read("a.pdf", drawn_pdf(b"q Q\n" * 10**6, pages=500), status=2)
+
+
+# The wrappers are, in short, those of MediaWiki's Math extension, KaTeX, MathJax 2 and 3, and Sphinx's imgmath.
+SQUARE = "<msup><mi>v</mi><mn>2</mn></msup>"
+ANNOTATED = f'<semantics>{SQUARE}<annotation encoding="application/x-tex">v^2</annotation></semantics>'
+FORMULAS = {
+    "5<sup>3</sup> or CO<sub>2</sub> or e<sup>x<sub>1</sub></sup>": "5^{3} or CO_{2} or e^{x_{1}}",
+    'in 1903<sup class="reference"><a href="#n">4</a></sup>, the 2<sup>nd</sup>': "in 1903^{4}, the 2nd",
+    '7<span style="vertical-align:super">2</span>': "7^{2}",
+    '<time datetime="1903-05-01">1 May</time>': "1 May",
+    '<span class="mwe-math-element"><span class="mwe-math-mathml-inline" style="display: none;">'
+    f'<math alttext="v^2">{ANNOTATED}</math></span><img class="mwe-math-fallback-image-inline" alt="v^2"></span>': (
+        r"\(v^2\)"
+    ),
+    f'<span class="katex"><span class="katex-mathml"><math>{ANNOTATED}</math></span>'
+    '<span class="katex-html" aria-hidden="true">v2</span></span>': r"\(v^2\)",
+    '<span class="MathJax_Preview">v2</span><script type="math/tex">v^2 < 9</script>': r"\(v^2 < 9\)",
+    '<mjx-container class="MathJax"><svg></svg>'
+    f"<mjx-assistive-mml><math>{SQUARE}</math></mjx-assistive-mml></mjx-container>": r"\(v^{2}\)",
+    f"<math><mfrac><mn>1</mn><msqrt>{SQUARE}<mo>+</mo><mn>3</mn></msqrt></mfrac></math>": (
+        r"\(\frac{1}{\sqrt{v^{2} + 3}}\)"
+    ),
+    '<img class="math" src="f.png" alt="v^2">': r"\(v^2\)",
+}
+
+
+@pytest.mark.parametrize("markup", FORMULAS, ids=range(len(FORMULAS)))
+def test_a_page_keeps_its_formulas_exponents_and_dates_wherever_they_stand(read, markup):
+    table = f"<table><tr><td>Drag</td><td>{markup}</td></tr></table>"
+    body = f"<p>{PROSE[0]} So {markup} holds.</p>{table}<center>{markup}</center><p>{PROSE[1]}</p>"
+    (text,) = read("a.html", f"<article>{body}</article>")
+    formula = FORMULAS[markup]
+    lines = [f"{PROSE[0]} So {formula} holds.", f"| Drag | {formula} |", formula, PROSE[1]]
+    assert [line.strip() for line in text.splitlines() if line] == lines
+
+
+def test_what_our_commands_wrote_is_no_corpus(read, alive):
+    released = Path(__file__).parents[1] / "released/format_1_last"
+    for name, target in (("run", "runs/alive"), ("evaluation", "scores")):
+        shutil.copytree(released / name, target, ignore=shutil.ignore_patterns("checkpoints"))
+    write(".", {"notes/a.jsonl": '{"text": "Mine."}', "notes/config.yaml": (released / "run/config.yaml").read_text()})
+    for pattern in (".", "**/*.jsonl", "*", str(Path.cwd())):
+        assert read(pattern) == ["Mine."]
+    assert "runs/alive is a run's folder" in alive("corpus", ".", "--stats")[1]
+    assert "is a run's folder" in read("runs/alive", status=2)
+    assert read("runs/alive/episodes")
+    write("runs/alive", {"b.txt": "Beside the run."})
+    assert read("runs/alive") == ["Beside the run."]
+
+
+def test_stats_counts_the_files_that_it_does_not_name(read, alive):
+    write(
+        "set",
+        {"a.py": CODE} | {f"{kind}{n}.{end}": "x" for n in range(40) for kind, end in [("p", "png"), ("dist/", "js")]},
+    )
+    lines = alive("corpus", "set", "--stats")[1].splitlines()
+    assert len(lines) < 20
+    assert [line.split("and 35 more that are ")[1] for line in lines if "35 more" in line] == [
+        "vendored or built",
+        "of other suffixes",
+    ]
 
 
 def test_stats_lists_every_file_that_cannot_be_read(read):

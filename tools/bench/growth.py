@@ -10,11 +10,12 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+
+import psutil
 
 from megatron_alive.base.errors import UserError
 from tools.bench import growth_files, growth_scoring
@@ -39,20 +40,29 @@ class Cost:
         return ", ".join(filter(None, [f"{self.seconds:.2f} s", f"{self.megabytes:.0f} MB", self.outcome]))
 
 
+def used() -> tuple[float, int]:
+    """Returns the CPU seconds of this process and its workers, and the peak of the largest in bytes."""
+    for worker in psutil.Process().children():  # Only one that has ended is counted.
+        worker.kill()
+        worker.wait()
+    usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages), 1024 * max(usage.ru_maxrss for usage in usages)
+
+
 def run_capped(name: str, size: int, folder: str, results: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CAP_SECONDS, CAP_SECONDS))
     resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
     case, _, _ = INPUTS[name]
     with contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
         work = case(size)
-        start = time.process_time()
+        start, _ = used()
         try:
             result = work()
             outcome = result if name.startswith("report") else ""
         except UserError:
             outcome = "refused"
-        seconds = time.process_time() - start
-    results.send(Cost(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6, str(outcome)))
+        end, peak = used()
+    results.send(Cost(end - start, peak / 1e6, str(outcome)))
 
 
 def cost(name: str, size: int) -> Cost | None:

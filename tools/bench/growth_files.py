@@ -4,6 +4,7 @@ Files are written to the current folder.
 """
 
 import json
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from megatron_alive.text.tokenizer import PlainTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCE = "The baker sells twelve loaves before noon and nine after it. "
+WORD = b"BT /F 9 Tf 50 50 Td (loaves) Tj ET\n"  # in a PDF
 USUAL = 10**6  # characters
 
 Work = Callable[[], object]
@@ -34,6 +36,39 @@ def indexed(name: str, content: Callable[[int], str]) -> Case:
     def case(size: int) -> Work:
         Path(name).write_text(content(size))
         return lambda: Index(Source(DataConfig(path=name)), Path("cache"))
+
+    return case
+
+
+def long_rows(count: int) -> Work:
+    """A Parquet file of a few kilobytes, whose rows are one text of 20 MB."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    texts = pa.DictionaryArray.from_arrays([0] * count, [repeated(SENTENCE, 20 * USUAL)])
+    parquet.write_table(pa.table({"text": texts}), "corpus.parquet", compression="zstd", store_schema=False)
+    return lambda: Index(Source(DataConfig(path="corpus.parquet")), Path("cache"))
+
+
+def drawn_pdf(drawing: bytes, pages: int = 1) -> bytes:
+    """Returns a PDF of which every page has this content."""
+    packed, kids = zlib.compress(drawing), " ".join(f"{4 + number} 0 R" for number in range(pages))
+    font = "/Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >>"
+    page = f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Resources << {font} >> /Contents 3 0 R >>"
+    objects = [
+        b"<< /Type /Catalog /Pages 2 0 R >>",
+        f"<< /Type /Pages /Kids [{kids}] /Count {pages} >>".encode(),
+        b"<< /Filter /FlateDecode /Length %d >>\nstream\n%b\nendstream" % (len(packed), packed),
+        *[page.encode()] * pages,
+    ]
+    body = b"".join(b"%d 0 obj\n%b\nendobj\n" % numbered for numbered in enumerate(objects, start=1))
+    return b"%PDF-1.4\n" + body + b"trailer\n<< /Root 1 0 R >>\n%%EOF\n"
+
+
+def pdf(drawing: Callable[[int], bytes], pages: Callable[[int], int] = lambda _size: 1) -> Case:
+    def case(size: int) -> Work:
+        Path("corpus.pdf").write_bytes(drawn_pdf(drawing(size), pages(size)))
+        return lambda: Index(Source(DataConfig(path="corpus.pdf")), Path("cache"))
 
     return case
 
@@ -129,6 +164,33 @@ INPUTS: dict[str, tuple[Case, int, str]] = {
     "corpus: one long item in a JSON list": (
         indexed("corpus.json", lambda size: f'[{{"text": "a", "blob": "{"a" * size}"}}]'),
         20 * USUAL,
+        "characters",
+    ),
+    "corpus: a CSV row of commas": (
+        indexed("corpus.csv", lambda size: "id,text\n1,a" + "," * size),
+        6 * USUAL,
+        "characters",
+    ),
+    "corpus: a CSV header of commas": (
+        indexed("corpus.csv", lambda size: "id,text" + "," * size + "\n1,a"),
+        200_000,
+        "characters",
+    ),
+    "corpus: empty lists in a JSON line": (
+        indexed("corpus.jsonl", lambda size: '{"text": "a", "lists": [' + repeated("[],", size) + "[]]}"),
+        6 * USUAL,
+        "characters",
+    ),
+    "corpus: one long text in every Parquet row": (long_rows, 6, "rows"),
+    "corpus: a much-drawn PDF page": (pdf(lambda size: WORD * size), 400_000, "words"),
+    "corpus: PDF pages that share a slow drawing": (
+        pdf(lambda _size: WORD + b"q Q\n" * USUAL, pages=lambda size: size),
+        30,
+        "pages",
+    ),
+    "corpus: exponents in HTML": (
+        indexed("corpus.html", lambda size: repeated(f"<p>{SENTENCE}2<sup>3</sup><math><mi>x</mi></math></p>", size)),
+        USUAL // 2,
         "characters",
     ),
     "corpus: links in circles": (linked_folders, 100, "folders"),
