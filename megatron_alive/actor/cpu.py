@@ -98,9 +98,13 @@ def claim_cuda(is_on_gpu: Callable[[torch.Tensor], bool], *prefixes: str) -> Non
 
 
 def skip_gpu_imports() -> None:
-    """Hides an optional inference library, which takes a third of Megatron's import. Call it before that import."""
+    """Hides the GPU's libraries where there is none. Call it before Megatron is imported.
+
+    FlashInfer takes a third of that import, and Megatron would take the others' Adam, which needs a GPU.
+    """
     if not torch.cuda.is_available():
-        sys.modules["flashinfer"] = None  # type: ignore[assignment]
+        for name in ("flashinfer", "transformer_engine", "apex"):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 @cache  # A kernel is registered once.

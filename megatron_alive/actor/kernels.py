@@ -54,7 +54,7 @@ def choose_kernels(settings: ActorSettings, on_gpu: bool) -> Kernels:
         reason = "it is not installed" if on_gpu else "there is no GPU"
         raise UserError(
             f"actor.kernels is transformer_engine, but {reason}. "
-            "Use the project's container image, or set actor.kernels=auto to accept torch's kernels."
+            "Use the project's container image or `make setup-gpu`, or set actor.kernels=auto for torch's kernels."
         )
     transformer_engine = takes_libraries and HAVE_TE
     deep_ep = settings.dispatcher == "flex" and settings.parallel.expert > 1
