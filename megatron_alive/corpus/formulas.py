@@ -1,4 +1,4 @@
-"""Writes a web page's formulas, exponents and indices as TeX, in the place of their markup."""
+"""Writes a web page's formulas, exponents and indices as TeX, and its dates as text, in the place of their markup."""
 
 import re
 from typing import Any
@@ -25,11 +25,14 @@ _MATHML = {
     "mfrac": "\\frac{{{0}}}{{{1}}}",
     "mroot": "\\sqrt[{1}]{{{0}}}",
 }
+_SPELLED = "spelled-out"  # the tag of an element that has been replaced, until it is merged with the text around it
 _INVISIBLE_OPERATORS = dict.fromkeys(range(0x2061, 0x2065), " ")
 
 
 def spell_out_formulas(page: Element) -> None:
     """Changes the page, so that its formulas are plain text."""
+    from lxml import etree
+
     # MathJax 2 leaves each formula's source in a script, after the forms that it has drawn.
     for script in page.xpath("//script[starts-with(@type, 'math/')]"):
         while (drawn := script.getprevious()) is not None and "MathJax" in drawn.get("class", ""):
@@ -56,6 +59,7 @@ def spell_out_formulas(page: Element) -> None:
         if text.strip() and not _is_ordinal_ending(element):
             mark = "^" if element.tag == "sup" else "_"
             _replace(element, f"{mark}{{{text.strip()}}}{' ' if text[-1].isspace() else ''}")
+    etree.strip_tags(page, _SPELLED, "time")  # trafilatura would drop a `time` with its date.
 
 
 def _is_ordinal_ending(element: Element) -> bool:
@@ -85,9 +89,8 @@ def _delimited(tex: str, is_block: bool) -> str:
 
 
 def _replace(element: Element, text: str) -> None:
-    """Leaves the text in an element that has nothing by which it could be taken for hidden or for a menu."""
     element.clear(keep_tail=True)
-    element.tag, element.text = "span", text
+    element.tag, element.text = _SPELLED, text
 
 
 def _tex(formula: Element) -> str:

@@ -23,6 +23,7 @@ from megatron_alive.corpus.readers import BLOCK, read_text
 
 # In characters, without embedded images. A page is parsed at once, which takes many times its size in memory.
 MAX_HTML = 8 * 2**20
+MAX_ELEMENTS = 250_000
 # What a PDF may take: so much, and so much more for each MB of the file.
 PDF_MEGABYTES, PDF_MEGABYTES_PER_MB = 768, 2
 PDF_SECONDS, PDF_SECONDS_PER_MB = 20, 10
@@ -55,9 +56,7 @@ def html_text(path: Path, encoding: str) -> str:
 
 
 def _rename_what_would_be_dropped(page: Any) -> None:
-    """trafilatura drops dates and figures with all that they hold, and text that stands directly in a section."""
-    for element in page.iter("time"):
-        element.tag = "span"
+    """trafilatura drops figures with all that they hold, and text that stands directly in a section."""
     for element in page.iter("figure"):
         if element.xpath(r".//pre or contains(., '\[') or contains(., '\(')"):
             element.tag = "div"
@@ -72,6 +71,10 @@ def _parsed(path: Path, markup: str) -> Any:
     page = html.document_fromstring(markup.encode(errors="replace"), parser)
     if any(entry.type_name == "ERR_RESOURCE_LIMIT" for entry in parser.error_log):  # lxml stops there, with no error.
         raise UserError(f"{path} nests its elements more than 256 deep, perhaps by unclosed tags. Save it as text.")
+    # trafilatura writes a table's cell out for each column that it spans, up to a hundred.
+    spans = (min(int(span[:3]), 100) for span in page.xpath("//@colspan") if span.isdecimal())
+    if sum(1 for _ in page.iter()) + sum(spans) > MAX_ELEMENTS:
+        raise UserError(f"{path} has more than the {MAX_ELEMENTS:,} elements that an HTML file may have. Split it.")
     return page
 
 

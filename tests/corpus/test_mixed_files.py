@@ -80,8 +80,11 @@ def test_a_fragment_of_a_page_and_pages_that_cannot_be_read(read, monkeypatch):
 
 
 def test_a_pdf_keeps_every_line_and_loses_its_line_end_hyphens(read):
-    fares = [[text, "A time-table of sail-", "ings is kept.", "The fare is", str(7 * len(text))] for text in PROSE]
-    expected = [f"{text}\nA time-table of sailings is kept.\nThe fare is\n{7 * len(text)}" for text in PROSE]
+    fares = [
+        ["Harbour Notes", text, "A time-table of sail-", "ings is kept.", "The fare is", str(7 * len(text))]
+        for text in PROSE
+    ]
+    expected = ["\n".join(lines).replace("sail-\nings", "sailings") for lines in fares]
     assert read("a.pdf", pdf(*fares)) == ["\n\n".join(expected)]
 
 
@@ -145,6 +148,16 @@ def test_a_page_keeps_its_formulas_exponents_and_dates_wherever_they_stand(read,
     formula = FORMULAS[markup]
     lines = [f"{PROSE[0]} So {formula} holds.", f"| Drag | {formula} |", formula, PROSE[1]]
     assert [line.strip() for line in text.splitlines() if line] == lines
+
+
+def test_a_short_page_keeps_an_exponent_in_its_line(read):
+    page = "<article><h1>Fares</h1>\n<p>A ticket costs 2<sup>4</sup> pence.</p>\n</article>"
+    assert "A ticket costs 2^{4} pence." in read("a.html", page)[0]
+
+
+@pytest.mark.parametrize(("unit", "number"), [("<b>a</b>", 250_000), ("<tr><td colspan=100>a", 2500)])
+def test_a_page_of_too_many_elements_is_refused(read, unit, number):
+    assert "more than the 250,000 elements" in read("a.html", "<table>" + unit * number, status=2)
 
 
 def test_what_our_commands_wrote_is_no_corpus(read, alive):

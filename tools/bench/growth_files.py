@@ -193,6 +193,7 @@ INPUTS: dict[str, tuple[Case, int, str]] = {
         USUAL // 2,
         "characters",
     ),
+    "corpus: tiny HTML elements": (indexed("corpus.html", lambda size: "<p>a" * size), 30_000, "elements"),
     "corpus: links in circles": (linked_folders, 100, "folders"),
     "YAML: aliases of aliases": (recipe(aliases), 3, "levels"),
     "YAML: an alias of itself": (recipe(lambda size: f"&a {{k: [{'*a, ' * size}]}}"), 1000, "aliases"),
