@@ -1,15 +1,24 @@
 """Finds a record's values by the names that users give, which may be dotted paths into nested columns."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 Record = Mapping[str, Any]
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
+_TOKEN = re.compile(
+    r"""(?s)(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.]++|[\]}])"""  # a string, or the end of another item
+    r"""(?P<no_comma>\s*+(?=['"\[{])|\s++(?=[-\d]))?"""
+    r"|\b(?:frozen)?set\("
+)
+_NESTED = re.compile(r"""\s*+[\[{][\s\[{]*+['"]""")  # how a list or an object that holds texts begins
+LONGEST_LITERAL = 2**20  # characters; Python's parser takes some hundred bytes for each
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -35,7 +44,7 @@ def value_at(record: Record, path: str) -> Any:
         return None
     value, reached = record[column], column
     while reached != path and value is not None:
-        value, rest = from_json(value), path[len(reached) + 1 :]
+        value, rest = nested(value), path[len(reached) + 1 :]
         step = rest.partition(".")[0]
         if isinstance(value, list) and value and isinstance(value[0], tuple):  # Arrow gives a map as pairs.
             value = dict(value)
@@ -55,12 +64,57 @@ def value_at(record: Record, path: str) -> Any:
     return value
 
 
-def from_json(value: Any) -> Any:
-    """Parses a text that holds JSON, which is how a table often stores a nested value. Returns others as they are."""
-    if isinstance(value, str):
+def as_scalar(value: Any, column: str) -> str:
+    """Returns a single value as text, which is empty if it is missing. Raises ValueError if it has parts."""
+    if value is None or value != value:  # pandas writes a missing text as NaN.
+        return ""
+    if isinstance(value, dict | list | tuple | bytes):
+        advice = ""
+        if isinstance(value, dict) and value:
+            advice = f". It has the fields {list(value)!s:.200}. Name one, such as {column}.{next(iter(value))}"
+        elif isinstance(value, list) and value:
+            advice = f". Name a part of it, such as {column}.0"
+        raise ValueError(f"{column!r} should be text, but is a {type(value).__name__}{advice}")
+    if isinstance(value, float):
+        return format(Decimal(str(value)), "f")  # without an exponent
+    return clean_text(str(value))
+
+
+def nested(value: Any) -> Any:
+    """Parses a text that holds a list or an object, as JSON or as Python prints it. Returns others as they are."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    if value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
-            return json.loads(value) if value.strip() else None
+            return json.loads(value)
+    if _NESTED.match(value):
+        with suppress(ValueError):
+            if isinstance(parsed := literal(value), list | dict):
+                return parsed
     return value
+
+
+def _as_literal(token: re.Match[str]) -> str:
+    if token["item"] is None:
+        return "("  # `literal_eval` makes no calls, so a set is read as what it was made from.
+    return token["item"] if token["no_comma"] is None else token["item"] + ","
+
+
+def literal(value: Any) -> Any:
+    """Parses a column that holds a Python list or set as text. Any other value is returned as it is.
+
+    `Dataset.to_csv` writes lists as NumPy prints them, without commas, and Python would join their strings into one.
+    """
+    if not isinstance(value, str):
+        return value
+    if len(value) > LONGEST_LITERAL:
+        raise ValueError(f"{value[:40]!r} has over {LONGEST_LITERAL:,} characters. Store it as JSON")
+    try:
+        return ast.literal_eval(_TOKEN.sub(_as_literal, value.strip()))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        raise ValueError(f"{value[:40]!r} is no Python list or set") from None
 
 
 def clean_text(text: str) -> str:

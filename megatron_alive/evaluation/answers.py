@@ -1,16 +1,12 @@
-"""Finds the answers that a model's output boxes or states, and judges an answer in words."""
+"""Finds the answer that a model's output gives, and judges an answer in words."""
 
 from collections.abc import Iterator
 from itertools import chain
 
 import regex
 
+from megatron_alive.text.boxes import boxed, plain
 from megatron_alive.text.matching import canonical
-
-BOXES_TRIED = 4  # counted from the end of the output
-_BOX = regex.compile(r"\\(?:boxed|fbox)\s*+(?=\{)")
-_BRACE = regex.compile(r"\\.|[{}]")  # The first branch passes over escaped braces.
-_SIDE_BY_SIDE = regex.compile(r"(?:[ \t$~*]|\\[ ,;()]|\\q?quad\b)*+")  # all that may lie between two boxes of a list
 
 _ADVERB = (
     r",? (?:therefore|thus|hence|then|indeed|clearly|obviously|certainly|definitely|actually|simply"
@@ -46,50 +42,12 @@ _STEP_IN_NUMBERS = regex.compile(r"[-*$(\\\s]*+\d(?s:.*?)(?:=|[ *]\p{L}++ \w)")
 _DIGIT = regex.compile(r"\d")
 # A reason, or a new sentence after a number or a formula. The point of "Dr. Who" ends nothing.
 _AFTERTHOUGHT = regex.compile(r",? (?:because|since)\b.*|(?<=[\d$)}*])\.\** \p{Lu}[\p{Ll} '].*")
-_STYLED = regex.compile(r"\\(?:text|textbf|textit|textrm|texttt|mathrm|mathbf|mbox)\{([^{}]*+)\}")
-_STYLES_NESTED = 3
 _SECOND_INDEX = regex.compile(r"\)?\s*+(?:[,/&]|\b(?:or|and)\b)\s*+(?:(?:or|and) )?\(?\d")
 
 
 def final_answer(output: str, _cut_off: bool = False) -> str | None:
     """Returns what the last box holds, or else what the last statement of an answer says."""
     return next(chain(boxed(output), stated(output)), None)
-
-
-def boxed(output: str) -> Iterator[str]:
-    """Yields what the last boxes hold, starting from the end. Boxes of one kind side by side are yielded as a list."""
-    lists: list[list[str]] = []
-    previous_end = 0
-    for box in list(_BOX.finditer(output))[-BOXES_TRIED:]:
-        closing = _closing_brace(output, box.end())
-        if closing is None or not (inside := output[box.end() + 1 : closing].strip()):
-            continue
-        side_by_side = previous_end <= box.start() and _SIDE_BY_SIDE.fullmatch(output, previous_end, box.start())
-        if lists and side_by_side and _is_numeric(inside) == _is_numeric(lists[-1][-1]):
-            lists[-1].append(inside)
-        else:
-            lists.append([inside])
-        previous_end = closing + 1
-    for items in reversed(lists):
-        yield ", ".join(dict.fromkeys(items))
-
-
-def _is_numeric(answer: str) -> bool:
-    """Tells a value, such as "12 kg", from words or an option, such as "(C) 12 kg"."""
-    return regex.match(r"\(?\p{L}", plain(answer)) is None
-
-
-def _closing_brace(text: str, opening: int) -> int | None:
-    """Returns the position of the partner of the brace at `opening`, or None if it never closes."""
-    depth = 0
-    for brace in _BRACE.finditer(text, opening):
-        if brace[0] == "{":
-            depth += 1
-        elif brace[0] == "}":
-            depth -= 1
-        if depth == 0:
-            return brace.start()
-    return None
 
 
 def stated(output: str) -> Iterator[str]:
@@ -123,14 +81,6 @@ def _without_stray_closers(text: str) -> str:
             text = text.rpartition(closing)[0]
     without_dollars = text.rstrip("$. ")
     return without_dollars if "$" in text and "$" not in without_dollars else text
-
-
-def plain(text: str) -> str:
-    """Removes the marks of LaTeX and Markdown that only change how the text looks."""
-    for _ in range(_STYLES_NESTED):
-        text = _STYLED.sub(r"\1", text)
-    text = text.replace("{,}", ",").replace("\\ ", " ")
-    return regex.sub(r"\\[,;!()$%]|\*\*|\$", "", text).strip()
 
 
 def same_index(answer: str, reference: str) -> bool:

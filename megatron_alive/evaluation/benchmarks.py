@@ -7,6 +7,9 @@ from string import ascii_uppercase
 from typing import Any
 
 from megatron_alive.base.seeds import permuted_index
+from megatron_alive.corpus.columns import literal
+from megatron_alive.corpus.options import Options
+from megatron_alive.corpus.questions import worked_answer
 from megatron_alive.evaluation import answers, letters, numbers, questbench
 from megatron_alive.text.formulas import same_formula
 
@@ -41,9 +44,7 @@ def _open_ended(question_column: str, answer_column: str) -> Callable[[Row], Par
 
 
 def _gsm8k(row: Row) -> ParsedRow:
-    question = _text(row["question"])
-    _, _, number = _text(row["answer"]).rpartition("####")  # The worked solution comes before it.
-    return question, [_text(number).replace(",", "")]
+    return _text(row["question"]), [_text(worked_answer(_text(row["answer"]).rpartition("####")[2])).replace(",", "")]
 
 
 def _aime(row: Row) -> ParsedRow:
@@ -54,15 +55,14 @@ def multiple_choice(question: Any, options: Sequence[Any], letter: Any) -> Parse
     """Returns the question with its lettered options below it, and the right letter."""
     if isinstance(options, (str, bytes, dict, set)) or len(options) > len(ascii_uppercase):
         raise ValueError(f"its options are {options!r:.40}, not a list of at most {len(ascii_uppercase)}")
-    lettered = dict(zip(ascii_uppercase, options, strict=False))
-    if _text(letter) not in lettered:
+    lettered = Options(tuple(map(str, options)))
+    if _text(letter) not in lettered.letters:
         raise ValueError(f"the answer {letter!r} is not the letter of one of its {len(options)} options")
-    lines = [_text(question), "", *(f"{key}. {option}" for key, option in lettered.items())]
-    return "\n".join(lines), [_text(letter)]
+    return lettered.below(_text(question)), [_text(letter)]
 
 
 def _with_options(answer_column: str) -> Callable[[Row], ParsedRow]:
-    return lambda row: multiple_choice(row["question"], questbench.literal(row["options"]), row[answer_column])
+    return lambda row: multiple_choice(row["question"], literal(row["options"]), row[answer_column])
 
 
 _GPQA_OPTIONS = ("correct_answer", "incorrect_answer_1", "incorrect_answer_2", "incorrect_answer_3")

@@ -14,7 +14,9 @@ from megatron_alive.base.errors import PluginError
 from megatron_alive.base.plugins import check_signature, load_plugin
 from megatron_alive.evaluation import answers, letters, numbers
 from megatron_alive.evaluation.benchmarks import ANSWER_WANTED, BENCHMARKS, LETTER_WANTED
+from megatron_alive.evaluation.references import judge_for
 from megatron_alive.selfplay.parsing import read_last
+from megatron_alive.text.boxes import plain
 from megatron_alive.text.formulas import same_formula
 from megatron_alive.text.matching import exact_match
 
@@ -42,7 +44,7 @@ def _or_whole_output(read: Reader) -> Reader:
 
 
 def _same_text(answer: str, reference: str) -> bool:
-    return exact_match(answer, reference) or exact_match(answers.plain(answer), reference)
+    return exact_match(answer, reference) or exact_match(plain(answer), reference)
 
 
 JUDGES = {
@@ -51,6 +53,31 @@ JUDGES = {
     "letter": Judge(_or_whole_output(letters.final_letter), letters.same_letter, LETTER_WANTED),
     "formula": Judge(_or_whole_output(answers.final_answer), same_formula),
 }
+
+
+class _Answer(str):
+    """Is the answer as `exact` reads it, and keeps the output for a judge that reads in another way."""
+
+    output: str
+    cut_off: bool
+
+
+def _read_for_any_judge(output: str, cut_off: bool) -> str | None:
+    if (found := JUDGES["exact"].read(output, cut_off)) is None:
+        return None
+    answer = _Answer(found)
+    answer.output, answer.cut_off = output, cut_off
+    return answer
+
+
+def _matches_by_kind(answer: str, reference: str) -> bool:
+    judge = JUDGES[judge_for(reference)]
+    own = judge.read(answer.output, answer.cut_off) if isinstance(answer, _Answer) else answer
+    return own is not None and judge.matches(own, reference)
+
+
+# For references of several kinds. Each gets the verdict that it would get in a file of its own kind.
+MIXED = Judge(_read_for_any_judge, _matches_by_kind)
 
 
 def usual_judge(benchmark: str) -> Judge:

@@ -4,7 +4,8 @@ from itertools import chain
 
 import regex
 
-from megatron_alive.evaluation.answers import boxed, plain, stated
+from megatron_alive.evaluation.answers import stated
+from megatron_alive.text.boxes import boxed, plain
 
 _OPTION = r"(?i:(?:the )?(?:option|choice|letter)s? )"
 _OPENING = r"""["'`*_(\[{]{0,3} ?"""

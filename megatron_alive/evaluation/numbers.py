@@ -4,8 +4,10 @@ from itertools import chain
 
 import regex
 
-from megatron_alive.evaluation.answers import boxed, plain, stated
+from megatron_alive.evaluation.answers import stated
+from megatron_alive.text.boxes import boxed, plain
 from megatron_alive.text.matching import join_digit_groups
+from megatron_alive.text.quantities import with_scales
 
 _NUMBER = regex.compile(r"(?<![\w.])-?\d++(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")  # such as -1,000.5 or 3/4
 _UNIT_EXPONENT = regex.compile(r"(?<=\p{L} ?)\^(?:\{-?\d\}|-?\d)")
@@ -36,12 +38,12 @@ def final_number(output: str, cut_off: bool) -> str | None:
         last = last or answer
     if last or cut_off:
         return last
-    return _last_number(_bare(output))
+    return _last_number(with_scales(_bare(output)))
 
 
 def _number_in(answer: str) -> str:
     """Returns the number that an answer states, without its unit, the calculation before it or the remarks after it."""
-    text = _bare(join_digit_groups(answer))
+    text = with_scales(_bare(join_digit_groups(answer)))
     first_digit = regex.search(r"\d", text)
     if first_digit is None:
         return answer

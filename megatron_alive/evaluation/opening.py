@@ -7,7 +7,7 @@ from typing import Any
 from megatron_alive.config.benchmarks import chosen_benchmarks, custom_settings, is_own
 from megatron_alive.config.schema import EvalConfig
 from megatron_alive.evaluation.eval_set import EvalSet, Question, benchmark_eval_set, limited, read_questions
-from megatron_alive.evaluation.judges import Judge, judge_identity, load_judge, usual_judge, with_pattern
+from megatron_alive.evaluation.judges import MIXED, Judge, judge_identity, load_judge, usual_judge, with_pattern
 from megatron_alive.evaluation.own_file import read_own_file
 from megatron_alive.evaluation.prompting import QuestionPrompts, usual_template
 from megatron_alive.selfplay.prompts import Prompts
@@ -41,10 +41,11 @@ def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
     """Reads one of the chosen benchmarks. A user's judge is tried on the first reference, so that it fails early."""
     path, custom = chosen_benchmarks(settings)[name], custom_settings(settings, name)
     protocol: dict[str, Any] = {}
-    judge_name, has_turns = custom.judge, False
+    judge_name, has_turns, is_mixed = custom.judge, False, False
     if is_own(name):
         own = read_own_file(name, path, custom)
-        questions, judge_name, has_turns = limited(own.questions, settings.limit, name), own.judge, own.has_turns
+        questions, has_turns = limited(own.questions, settings.limit, name), own.has_turns
+        judge_name, is_mixed = ", ".join(own.judges), len(own.judges) > 1
         protocol |= {kind: column for kind, column in asdict(own.columns).items() if column}
     else:
         questions = read_questions(name, path, settings.limit)
@@ -52,7 +53,7 @@ def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
     if judge_name == "auto":
         judge = usual_judge(name)
     else:
-        judge = load_judge(judge_name)
+        judge = MIXED if is_mixed else load_judge(judge_name)
         protocol["judge"] = judge_identity(judge_name)
     if ":" in judge_name:
         reference = questions[0].references[0]

@@ -1,89 +1,100 @@
-"""Reads a user's own benchmark: its questions, its references, and the judge that suits them."""
+"""Reads a user's own benchmark: its questions, its references, and the judges that suit them."""
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from functools import partial
-from string import ascii_uppercase
 from typing import Any
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import CustomBenchmark, SourceConfig
-from megatron_alive.corpus import chats
-from megatron_alive.corpus.columns import clean_text
-from megatron_alive.corpus.layouts import final_answer
-from megatron_alive.corpus.source import Source
-from megatron_alive.evaluation import questbench
-from megatron_alive.evaluation.benchmarks import multiple_choice
-from megatron_alive.evaluation.columns import (
-    ABSENT,
-    Columns,
-    choose_columns,
-    could_be_header,
-    listed_columns,
-    lookup,
-    template_paths,
+from megatron_alive.corpus.chats import ASSISTANT, SYSTEM, USER, transcript
+from megatron_alive.corpus.columns import as_scalar, plain_name, value_at
+from megatron_alive.corpus.options import Options, read_options
+from megatron_alive.corpus.questions import (
+    QUESTION_PARTS,
+    Asked,
+    read_question,
+    shows_values,
+    spelled,
+    stored_answers,
+    template_columns,
+    worked_answer,
 )
+from megatron_alive.corpus.source import Source
+from megatron_alive.evaluation.columns import Columns, StoredRow, choose_columns, could_be_header
 from megatron_alive.evaluation.eval_set import Question
 from megatron_alive.evaluation.prompting import Turn
-from megatron_alive.text.matching import canonical
-from megatron_alive.text.templates import COLUMN_FIELD
+from megatron_alive.evaluation.references import as_judged, is_spoiled_number, judge_for
 
-_FRACTION = re.compile(r"-?\d+/\d+")
-_LETTER = re.compile(r"\(?([A-Za-z])\)?")
-_LOOKS_LIKE_A_FORMULA = re.compile(r"\\[A-Za-z]|\^|^-?\d+/\d+$")
+_SHOWS_OPTIONS = re.compile(r"(?:\bB\b|\bb[).:])")
+_NUMBERS_A_ROW = ("id", "idx", "index", "")
 
 
 @dataclass(frozen=True)
 class OwnFile:
     questions: list[Question]
     columns: Columns
-    judge: str  # never auto
+    judges: tuple[str, ...]  # never auto; several if that finds references of several kinds
     has_turns: bool  # A conversation brings its own instructions.
 
 
 @dataclass(frozen=True)
 class _Row:
     where: str
-    question: str
-    earlier_turns: tuple[Turn, ...] | None  # None if the question is a text, and no conversation
-    answer: Any  # as it is stored
-    options: list[str]
+    asked: Asked
+    answers: list[Any]  # as they are stored
+    options: Options | None
 
 
 def read_own_file(name: str, path: str, custom: CustomBenchmark) -> OwnFile:
-    """Reads every row. The first settles the columns, and all of them together settle an `auto` judge."""
-    source = Source(SourceConfig(path=path, subset=custom.subset, split=custom.split), "benchmark")
-    columns = None
-    rows = []
-    for where, record in source.records(partial(could_be_header, custom)):
-        if not isinstance(record, dict):
-            raise UserError(f"{where} holds a {type(record).__name__}, but a row of {name} is an object with columns.")
-        columns = columns or choose_columns(name, custom, where, record)
-        with _blaming(where):
-            rows.append(_read_row(where, record, columns))
-    if columns is None:
+    """Reads every row. All of them together settle the columns, and each reference settles its own `auto` judge."""
+    stored = list(_stored_rows(name, path, custom))
+    if not stored:
         raise UserError(f"{path} holds no question of {name}.")
-    if columns.options:
-        rows = _with_lettered_options(rows)
+    columns = choose_columns(name, custom, stored)
+    rows = []
+    for row in stored:
+        with _blaming(row.where):
+            rows.append(_read_row(row, columns, custom))
+    if columns.options and (custom.options or _asks_options(rows, columns, custom.judge)):
+        rows = _with_lettered_options(rows, columns.options)
+    else:
+        columns = replace(columns, options="")
 
-    references = []
-    for row in rows:
-        with _blaming(row.where):
-            references.append(_references(row.answer, columns.answer, is_for_function=":" in custom.judge))
-    judge = _suitable_judge(references) if custom.judge == "auto" else custom.judge
-    if columns.options and custom.judge == "auto":
-        judge = "letter"
-    questions = []
-    for number, (row, own) in enumerate(zip(rows, references, strict=True)):
-        with _blaming(row.where):
-            checked = tuple(_as_judged(reference, judge) for reference in own)
-        questions.append(Question(number, row.question, checked, number, earlier_turns=row.earlier_turns or ()))
-    return OwnFile(questions, columns, judge, has_turns=rows[0].earlier_turns is not None)
+    questions, judged = [], []
+    for number, read in enumerate(rows):
+        with _blaming(read.where):
+            references = _references(read.answers, columns.answer, is_for_function=":" in custom.judge)
+            chosen = "letter" if columns.options and custom.judge == "auto" else custom.judge
+            judges = [judge_for(reference) if chosen == "auto" else chosen for reference in references]
+            checked = tuple(map(as_judged, references, judges))
+        judged += [(judge, read.where, reference) for judge, reference in zip(judges, references, strict=True)]
+        *earlier, last = (Turn(turn.label.lower(), turn.text) for turn in read.asked.turns)
+        questions.append(Question(number, last.content, checked, number, earlier_turns=tuple(earlier)))
+
+    counts = Counter(judge for judge, _, _ in judged)
+    if counts["letter"] > len(judged) / 2 and not (columns.options or custom.question):
+        _check_options_are_shown(stored[0], rows, columns)
+    if custom.judge == "auto":
+        _name_odd_answers(judged)
+    if not custom.question:
+        columns = replace(columns, question=_as_template(rows, columns.question))
+    return OwnFile(questions, columns, tuple(sorted(counts)), has_turns=rows[0].asked.is_chat)
+
+
+def _stored_rows(name: str, path: str, custom: CustomBenchmark) -> Iterator[StoredRow]:
+    source = Source(SourceConfig(path=path, subset=custom.subset, split=custom.split), "benchmark")
+    for where, stored in source.records(partial(could_be_header, custom)):
+        if not isinstance(stored, dict):
+            raise UserError(f"{where} holds a {type(stored).__name__}, but a row of {name} is an object with columns.")
+        yield StoredRow(
+            where, stored, {plain_name(column): value for column, value in reversed(stored.items())} | stored
+        )
 
 
 @contextmanager
@@ -92,150 +103,130 @@ def _blaming(where: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise UserError(f"{where}: {error}") from None
+        raise UserError(f"{where}: {error}.") from None
 
 
-def _read_row(where: str, record: dict[str, Any], columns: Columns) -> _Row:
-    def value(path: str) -> Any:
-        found = lookup(record, path)
-        if found is ABSENT:
-            raise UserError(f"{where} has no {path!r}. {listed_columns(record)}")
-        return found
-
-    def field(found: re.Match[str]) -> str:
-        escaped, path = found.groups()
-        return "{" + escaped + "}" if escaped else _text(value(path), path)
-
-    asked = COLUMN_FIELD.sub(field, columns.question) if template_paths(columns.question) else value(columns.question)
-    earlier_turns = None
-    if isinstance(asked, list):
-        *earlier, last = _turns(asked, columns.question)
-        asked, earlier_turns = last.content, tuple(earlier)
-    question = _text(asked, columns.question)
-    if not question:
-        raise ValueError(f"the question in {columns.question!r} is empty.")
-    options = _options(value(columns.options), columns.options) if columns.options else []
-    return _Row(where, question, earlier_turns, value(columns.answer), options)
-
-
-def _text(value: Any, column: str) -> str:
-    """Returns a value as text, which is empty if the value is missing."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a missing text as NaN.
-        return ""
-    if isinstance(value, dict):
-        raise ValueError(f"{column!r} should be text, but has the fields {list(value)!s:.200}. Name one, after a dot.")
-    if isinstance(value, list | bytes):
-        raise ValueError(f"{column!r} should be text, but holds {value!r:.60}.")
-    if isinstance(value, float):
-        return format(Decimal(str(value)), "f")  # without an exponent
-    return clean_text(str(value)).strip()
+def _read_row(row: StoredRow, columns: Columns, custom: CustomBenchmark) -> _Row:
+    record, in_template = row.record, template_columns(columns.question)
+    options = [columns.options] if row.has(columns.options) else list(filter(None, columns.options.split(",")))
+    for path in (*(in_template or [columns.question]), columns.answer, *(options if custom.options else [])):
+        if not row.has(path):
+            raise UserError(f"{row.where} has no {path!r}. {row.listed_columns()}")
+    answer = spelled(columns.answer, record)
+    beside = () if custom.question else [column for column in QUESTION_PARTS if column != plain_name(answer)]
+    source = columns.question if in_template else spelled(columns.question, record)
+    asked = _up_to_the_question(read_question(record, source, beside, as_prompt=True), columns.question)
+    if ":" in custom.judge:  # A user's function gets a text as it is, even if that holds a list.
+        answers = value if isinstance(value := value_at(record, answer), list) else [value]
+    else:
+        answers = stored_answers(record, answer)
+    try:
+        listed = read_options(record, [spelled(column, record) for column in options]) if options else None
+    except ValueError:
+        if custom.options or custom.judge in ("auto", "letter"):
+            raise
+        listed = None
+    return _Row(row.where, asked, answers, listed)
 
 
-def _turns(conversation: list[Any], column: str) -> list[Turn]:
+def _up_to_the_question(asked: Asked, column: str) -> Asked:
     """Returns the turns up to the user's last. A reply after that would give the answer away."""
-    turns = []
-    for turn in conversation:
-        role = chats.role_of(turn) or ""
-        role = "system" if role in chats.SYSTEM_ROLES else chats.LABELS.get(role.lower(), role).lower()
-        if role not in ("system", "user", "assistant") or turn.keys().isdisjoint(chats.CONTENT_KEYS):
-            raise ValueError(
-                f"{column!r} holds {turn!r:.60}, but a turn has a content and the role system, user or assistant."
-            )
-        turns.append(Turn(role, _text(chats.content_of(turn), f"{column}.content")))
-    while turns and turns[-1].role != "user":
+    turns = list(asked.turns)
+    while turns and turns[-1].label != USER:
         turns.pop()
     if not turns:
-        raise ValueError(f"{column!r} has no turn of the user.")
-    return turns
+        raise ValueError(f"{column!r} has no turn of the user")
+    for turn in turns:
+        if turn.label not in (SYSTEM, USER, ASSISTANT):
+            raise ValueError(
+                f"{column!r} has a turn of {turn.label!r:.40}, but a model is asked only the system's, the user's and "
+                f"the assistant's. To ask the chat as one text, use --question '{{{column}}}'"
+            )
+    if not turns[-1].text:
+        raise ValueError(f"the question in {column!r} is empty")
+    return replace(asked, turns=turns)
 
 
-def _options(value: Any, column: str) -> list[str]:
-    try:
-        options = questbench.literal(value)  # A CSV file holds a list as text.
-    except ValueError:
-        options = value
-    if not isinstance(options, list | tuple) or not 0 < len(options) <= len(ascii_uppercase):
-        raise ValueError(f"{column!r} holds {value!r:.60}, and not a list of 1 to 26 options. Name one with --options.")
-    return [_text(option, column) for option in options]
+def _asks_options(rows: list[_Row], columns: Columns, judge: str) -> bool:
+    """Tells whether columns that were found by their names are options that the model must see."""
+    names = tuple(columns.options.split(","))
+    firsts = [(row, row.answers[0]) for row in rows if row.answers and isinstance(row.answers[0], str | int | float)]
+    if judge not in ("auto", "letter"):
+        return bool(firsts) and all(row.options and "letter" in row.options.readings(first) for row, first in firsts)
+    return not all(row.options and shows_values(row.asked, names, row.options, first) for row, first in firsts)
 
 
-def _by_letter(row: _Row) -> list[str]:
-    return list(ascii_uppercase[: len(row.options)])
-
-
-def _by_index(row: _Row) -> list[str]:
-    return [str(index) for index in range(len(row.options))]
-
-
-def _by_text(row: _Row) -> list[str]:
-    return row.options
-
-
-def _with_lettered_options(rows: list[_Row]) -> list[_Row]:
-    """Lists the options below each question, and makes its answer a letter.
+def _with_lettered_options(rows: list[_Row], column: str) -> list[_Row]:
+    """Lists the options below each question, and makes its answers letters.
 
     All rows must name their option in the same way, since in one row alone a 2 may be an index or an option's text.
     """
-    ways: list[Callable[[_Row], list[str]]] = [_by_letter, _by_text, _by_index]
-    if isinstance(rows[0].answer, int):
-        ways = [_by_index, _by_text]
-    answers = [str(row.answer).strip() for row in rows]
-    for row, answer in zip(rows, answers, strict=True):
-        ways = [labels for labels in ways if answer in labels(row)]
-        if not ways:
-            raise UserError(
-                f"{row.where}: the answer {row.answer!r:.60} names none of its {len(row.options)} options. Every row "
-                "must give the option's capital letter, or every row its text, or every row its index from 0."
-            )
-    lettered = []
-    for row, answer in zip(rows, answers, strict=True):
-        letter = ascii_uppercase[ways[0](row).index(answer)]
-        question, _ = multiple_choice(row.question, row.options, letter)
-        lettered.append(replace(row, question=question, answer=letter))
-    return lettered
+    ways: list[str] | None = None
+    read = []
+    for row in rows:
+        with _blaming(row.where):
+            if row.options is None:
+                raise ValueError(f"{column!r} holds no options")
+            if len(row.answers) != 1:
+                raise ValueError(f"its answer is {row.answers!r:.60}, but should name one option")
+            if not as_scalar(row.answers[0], "answer").strip():
+                raise ValueError("its answer is empty")
+            readings = row.options.readings(row.answers[0])
+            ways = [way for way in ways or readings if way in readings]
+            if not ways:
+                raise ValueError(
+                    f"the answer {row.answers[0]!r:.60} names none of its {len(row.options.texts)} options "
+                    f"in {column!r}. Every row must give the option's letter, or its text, or its index from 0"
+                )
+            read.append((replace(row, asked=row.asked.with_options(row.options)), readings))
+    assert ways
+    return [replace(row, answers=[readings[ways[0]]]) for row, readings in read]
 
 
-def _references(answer: Any, column: str, is_for_function: bool) -> list[str]:
+def _name_odd_answers(judged: list[tuple[str, str, str]]) -> None:
+    """Names a row of each rarer kind, given each reference's judge, place and text. A spoiled number is refused."""
+    others = [(where, reference) for judge, where, reference in judged if judge != "number"]
+    if 0 < len(others) < len(judged) and all(is_spoiled_number(reference) for _, reference in others):
+        where, reference = others[0]
+        raise UserError(
+            f"{where}: the answer {reference!r:.60} stands among numbers, but cannot be read as one. "
+            "Write it as in -1234.5, or compare the answers as texts with --judge exact."
+        )
+    for judge, count in Counter(judge for judge, _, _ in judged).most_common()[1:]:
+        where, reference = next((where, reference) for own, where, reference in judged if own == judge)
+        warn(f"{where}: the answer {reference!r:.60} gets the judge {judge}, as only {count} of {len(judged)} do.")
+
+
+def _check_options_are_shown(first: StoredRow, rows: list[_Row], columns: Columns) -> None:
+    """Raises if the answers are letters, the questions list no options, and other columns may hold them."""
+    used = {path.partition(".")[0] for path in (*rows[0].asked.columns, plain_name(columns.answer))}
+    unread = [str(column) for column in first.stored if plain_name(column) not in (*used, *_NUMBERS_A_ROW)]
+    showing = sum(bool(_SHOWS_OPTIONS.search(transcript(row.asked.turns))) for row in rows)
+    if unread and showing < len(rows) / 2:
+        raise UserError(
+            f"{first.where}: the answers are letters, but the questions list no options. These columns are not read: "
+            f"{', '.join(unread)[:400]}. Name those with the options, as in --options first,second,third. "
+            f"If there are none, add --question {columns.question}."
+        )
+
+
+def _as_template(rows: list[_Row], question: str) -> str:
+    """Returns the column that the questions were read from, or a template if there are several."""
+    used = {column for row in rows for column in row.asked.columns}
+    if used == {question}:
+        return question
+    return "\n\n".join(f"{{{column}}}" for column in dict.fromkeys((*QUESTION_PARTS, question)) if column in used)
+
+
+def _references(answers: list[Any], column: str, is_for_function: bool) -> list[str]:
     """Returns the answers that are right. A user's function gets a text as it is, and an object as JSON."""
     references = []
-    for value in answer if isinstance(answer, list) else [answer]:
+    for value in answers:
         if is_for_function and isinstance(value, dict | list):
             references.append(json.dumps(value, default=str))
-        elif is_for_function:
-            references.append(_text(value, column))
         else:
-            text = _text(value, column)
-            references.append(final_answer(text) or text)  # It may be a worked solution.
+            text = as_scalar(value, column).strip()
+            references.append(text if is_for_function else worked_answer(text))
     if not (references and all(references)):
-        raise ValueError(f"the answer in {column!r} is empty.")
+        raise ValueError(f"the answer in {column!r} is empty")
     return references
-
-
-def _suitable_judge(references: list[list[str]]) -> str:
-    every = [reference for own in references for reference in own]
-    if all(re.fullmatch(r"\(?[A-J]\)?", reference) for reference in every):
-        return "letter"
-    if all(map(_as_number, every)):
-        return "number"
-    return "formula" if any(map(_LOOKS_LIKE_A_FORMULA.search, every)) else "exact"
-
-
-def _as_number(reference: str) -> str | None:
-    """Returns a number without its separators and leading zeros, or None if the text is no number."""
-    value = canonical(reference)
-    if isinstance(value, Decimal):
-        return format(value, "f")
-    return value if _FRACTION.fullmatch(value) else None
-
-
-def _as_judged(reference: str, judge: str) -> str:
-    """Returns a reference in the form that the judge compares. Raises if no answer could match it."""
-    if judge == "number":
-        if number := _as_number(reference):
-            return number
-    elif judge == "letter":
-        if letter := _LETTER.fullmatch(reference):
-            return letter[1].upper()
-    else:
-        return reference
-    raise ValueError(f"the answer {reference!r:.60} is no {judge}. Name another column, or choose another judge.")

@@ -1,10 +1,10 @@
-"""Turns QuestBench's rows into questions. Its list columns are Python literals."""
+"""Turns QuestBench's rows into questions. Its lists are Python literals, or else lines of text."""
 
-import ast
-import re
 from collections.abc import Iterable
 from string import ascii_lowercase
 from typing import Any
+
+from megatron_alive.corpus.columns import literal
 
 NO_QUESTION = "No questions needed."
 BLOCKS = """\
@@ -32,31 +32,6 @@ This is known:
 You need to find out whether Alice is {goal}. You may ask whether Alice has one attribute{barred}. Which attribute \
 settles the matter, whatever the reply? If it is settled already, answer "End questioning"."""
 
-_TOKEN = re.compile(
-    r"""(?s)(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.]++|\])"""  # a string, or the end of another item
-    r"""(?P<no_comma>\s*+(?=['"\[])|\s++(?=[-\d]))?"""
-    r"|\b(?:frozen)?set\("
-)
-
-
-def _as_literal(token: re.Match[str]) -> str:
-    if token["item"] is None:
-        return "("  # `literal_eval` makes no calls, so a set is read as what it was made from.
-    return token["item"] if token["no_comma"] is None else token["item"] + ","
-
-
-def literal(value: Any) -> Any:
-    """Parses a column that holds a Python list or set as text. Any other value is returned as it is.
-
-    `Dataset.to_csv` writes lists as NumPy prints them, without commas, and Python would join their strings into one.
-    """
-    if not isinstance(value, str):
-        return value
-    try:
-        return ast.literal_eval(_TOKEN.sub(_as_literal, value.strip()))
-    except (SyntaxError, ValueError, MemoryError, RecursionError):
-        raise ValueError(f"{value[:40]!r} is no Python list or set") from None
-
 
 def logic(row: dict[str, Any]) -> tuple[str, list[str]]:
     """Returns a Logic-Q question and its right answers. Each rule is a clause: negated premises, and a conclusion."""
@@ -78,11 +53,18 @@ def planning(row: dict[str, Any]) -> tuple[str, list[str]]:
     facts = sorted(literal(row["all_qs"]))
     questions = [fact if fact == NO_QUESTION else f"Is {fact} true?" for fact in facts]
     options = "\n".join(f"{number}. {question}" for number, question in enumerate(questions))
-    conditions = _lines(literal(row["conditions"]))
-    goals = _lines(literal(row["goals"]))
+    conditions = _lines(_facts(row["conditions"]))
+    goals = _lines(_facts(row["goals"]))
     blocks = ", ".join(ascii_lowercase[: int(row["num_vars"])])
     text = BLOCKS.format(blocks=blocks, conditions=conditions, goals=goals, options=options)
     return text, [str(facts.index(fact)) for fact in sorted(literal(row["gt_qs"]))]
+
+
+def _facts(value: Any) -> Iterable[str]:
+    """Returns the facts in a cell, which has one on each line. A copy of the data may hold them as a list."""
+    if isinstance(value, str) and not value.lstrip().startswith(("[", "{", "set(", "frozenset(")):
+        return filter(None, map(str.strip, value.splitlines()))
+    return literal(value)
 
 
 def _lines(items: Iterable[str]) -> str:

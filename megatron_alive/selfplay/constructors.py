@@ -20,9 +20,10 @@ from megatron_alive.objective.samples import Ids
 from megatron_alive.rollout.endpoint import Ask
 from megatron_alive.selfplay.episode import Output
 from megatron_alive.selfplay.masking import Invalid, Masked, Masker
-from megatron_alive.selfplay.parsing import read_last, strip_thinking
+from megatron_alive.selfplay.parsing import read_last
 from megatron_alive.selfplay.sampler import Place, Sampler
 from megatron_alive.text.templates import as_message
+from megatron_alive.text.thinking import strip_thinking
 from megatron_alive.text.words import WORD
 
 Construction = tuple[Output, Masked | Invalid]
@@ -107,7 +108,7 @@ def fixed_question(form: str) -> Constructor:
     """
 
     async def construct_one(document: Document, mask: str) -> Construction:
-        target = document.answer or document.solution
+        target = document.answer or strip_thinking(document.solution).strip()
         query = as_message(form, {"question": document.question, "mask": mask}, guarded=False)
         output = Output("data", "", "")
         if not (document.question and target):

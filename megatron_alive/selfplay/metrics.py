@@ -26,6 +26,9 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
         "reviewer": list(reviews.values()),
     }
     outputs = [output for group in by_role.values() for output in group]
+    # A record's question or a program's span has no limit to reach.
+    written = [task.output for task in tasks if task.output.author not in ("data", "program")]
+    limited = by_role | {"constructor": written}
     sampled = [output for output in outputs if output.logprobs is not None]
     return {
         "reward/constructor": _mean(task.reward for task in tasks),
@@ -48,8 +51,8 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
         "rate/usable": _mean(task.is_usable for task in tasks),
         "rate/unsolved": _mean(not task.is_solved for task in tasks if task.solutions),
         "rate/duplicate": _duplicate_rate(episodes),
-        "rate/cut_off": _mean(output.cut_off for output in outputs),
-        **{f"rate/cut_off/{role}": _mean(output.cut_off for output in group) for role, group in by_role.items()},
+        "rate/cut_off": _mean(output.cut_off for group in limited.values() for output in group),
+        **{f"rate/cut_off/{role}": _mean(output.cut_off for output in group) for role, group in limited.items()},
         "rate/unanswered": _mean(attempt.answer is None for attempt in attempts),
         "rate/unreadable": _mean(attempt.score is None for attempt in attempts if attempt.review),
         "rate/overlong": _mean(attempt.overlong for attempt in attempts),

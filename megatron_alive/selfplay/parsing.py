@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import regex
 
 from megatron_alive.base.errors import PluginError
+from megatron_alive.text.thinking import strip_thinking as strip_thinking
 
 PATTERN_SECONDS = 10  # for one search of one text
 # This uses `re`, because `regex` knows newer digits than `float` does.
@@ -16,13 +17,6 @@ _NUMBER = re.compile(r"\d+(?:\.\d*)?|\.\d+")
 class Review:
     critique: str
     score: float | None
-
-
-def strip_thinking(output: str, starts_in_thought: bool = False) -> str:
-    """Returns the output without its thinking, including a block that never closes or never opened."""
-    if starts_in_thought:
-        output = "<think>" + output
-    return regex.sub(r"(?s)<think>.*?(?:</think>|\Z)", "", output).rpartition("</think>")[2]
 
 
 def _matches(pattern: str, text: str) -> list[regex.Match[str]]:

@@ -1,12 +1,15 @@
 """Builds each role's prompt, and works out the longest that it can be."""
 
+import re
+from functools import lru_cache
 from itertools import takewhile
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.config.schema import PromptsConfig
+from megatron_alive.config.schema import Example, PromptsConfig, SelfPlayConfig
 from megatron_alive.selfplay.lengths import longest_sequences
-from megatron_alive.text.chat import ChatFormat, opens_thought
+from megatron_alive.text.chat import ChatFormat
 from megatron_alive.text.templates import FIELDS, HINTS, Piece, as_message, fill, parse
+from megatron_alive.text.thinking import opens_thought, thought_closer
 from megatron_alive.text.tokenizer import Tokenizer
 
 
@@ -25,15 +28,17 @@ class Prompts:
         # The chat template is applied to each filled message.
         frame = [Piece("", "prompt")] if self.chat else parse(config.plain_format)
         self._pieces = {role: _framed(config.template(role), frame) for role in (*FIELDS, *HINTS)}
-        self._openings = {role: self._opening(role) for role in self._pieces}
+        self._opening = lru_cache(maxsize=64)(self._write_opening)
+        for role in self._pieces:  # A template that cannot take a role's examples fails now.
+            self._opening(role, "")
 
-    def _opening(self, role: str) -> str:
+    def _write_opening(self, role: str, mask: str) -> str:
         """Returns all that precedes the role's own message: the start of the text, the system message and examples."""
         config = self.config
         responder = config.responder(role)
         exchanges = [
             (as_message(responder.template, example.fields, guarded=False), example.reply)
-            for example in responder.examples
+            for example in (self._with_mask(example, mask) for example in responder.examples)
         ]
         if chat := self._role_format:
             return chat.before_message_after(exchanges) if exchanges else chat.before_message
@@ -41,6 +46,16 @@ class Prompts:
         for message, reply in exchanges:
             paragraphs.append(as_message(config.plain_format, {"prompt": message}, guarded=False) + reply)
         return self.tokenizer.plain_start() + "".join(f"{paragraph}\n\n" for paragraph in paragraphs)
+
+    def _with_mask(self, example: Example, mask: str) -> Example:
+        """Returns the example with the task's mask. One that names none has the solver's examples', or the default."""
+        named = (each.fields["mask"] for each in (example, *self.config.solver.examples) if each.fields.get("mask"))
+        own = next(named, SelfPlayConfig.model_fields["mask"].default)
+        if not mask or mask == own:
+            return example
+        pattern = re.compile(rf"(?<!\w){re.escape(own)}(?!\w)" if own.isalnum() else re.escape(own))
+        fields = {name: mask.join(pattern.split(text)) for name, text in example.fields.items()}
+        return Example(fields=fields, reply=mask.join(pattern.split(example.reply)))
 
     @property
     def end_ids(self) -> set[int]:
@@ -51,7 +66,8 @@ class Prompts:
         pieces = fill(self._pieces[role], fields)
         if chat := self._role_format:
             pieces = [*chat.as_rendered(pieces), Piece(chat.after_message)]
-        return self.tokenizer.encode_pieces([Piece(self._openings[role]), *pieces, Piece(self._given_start(role))])
+        opening = self._opening(role, fields.get("mask", ""))
+        return self.tokenizer.encode_pieces([Piece(opening), *pieces, Piece(self._given_start(role))])
 
     def solving(self, fields: dict[str, str], feedback: str) -> tuple[str, dict[str, str]]:
         """Returns which prompt asks for a solution, and its fields. Under a feedback, that is FCP's."""
@@ -92,8 +108,9 @@ class Prompts:
     def _before_reply(self, role: str) -> str:
         """Returns what a model that does not think writes between the prompt and its reply."""
         written = self._role_format.before_reply if self._role_format else ""
-        if opens_thought(self._prompt_ending(role)) and "</think>" not in written:
-            return "\n</think>\n\n"
+        closer = thought_closer(self._prompt_ending(role))
+        if closer not in written:
+            return f"\n{closer}\n\n"
         return written
 
     def _prompt_ending(self, role: str) -> str:

@@ -10,8 +10,8 @@ from megatron_alive.base.tasks import off_the_loop
 from megatron_alive.objective.samples import Ids
 from megatron_alive.rollout.request import Affinity, Completion, Request
 from megatron_alive.selfplay.episode import Output
-from megatron_alive.selfplay.parsing import strip_thinking
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.thinking import strip_thinking
 
 Generate = Callable[[Request], Awaitable[Completion]]
 # A place names one output, and so seeds it: the run's seed, the step, the document, the task and the solution.

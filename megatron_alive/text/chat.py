@@ -4,12 +4,8 @@ from collections.abc import Sequence
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.text.templates import Piece
+from megatron_alive.text.thinking import mentions_thinking, opens_thought
 from megatron_alive.text.tokenizer import PROBE, REPLY_PROBE, Tokenizer
-
-
-def opens_thought(prompt_ending: str) -> bool:
-    """Tells whether a prompt that ends in these words opens the thinking block itself."""
-    return prompt_ending.rstrip().endswith("<think>")
 
 
 class ChatFormat:
@@ -29,8 +25,26 @@ class ChatFormat:
         self.before_reply = ""
         if found and up_to_reply.startswith(self.after_message):
             self.before_reply = up_to_reply.removeprefix(self.after_message)
+        # Without a switch, an empty block is left over from a hybrid model's template, and this model writes none.
+        is_left_over = mentions_thinking(self.before_reply) and not (
+            tokenizer.thinking_switch or self.starts_in_thought
+        )
+        if is_left_over:
+            self.before_reply = ""
+        if thinking is not None and not tokenizer.thinking_switch:
+            self._check_without_switch(
+                thinking, may_think=mentions_thinking(tokenizer.chat_template) and not is_left_over
+            )
         # What it writes after the reply, such as Llama 2's space, and then the token that ends the turn.
         self.after_reply, self.turn_end = tokenizer.split_at_control(rest)
+
+    def _check_without_switch(self, thinking: bool, may_think: bool) -> None:
+        """Raises unless the model is known to do by itself what the setting asks for."""
+        if (thinking and not self.starts_in_thought) or (not thinking and may_think):
+            raise UserError(
+                f"prompts.thinking is {str(thinking).lower()}, but the chat template in {self._tokenizer.folder} has "
+                "no switch for thinking that changes its prompt. Set prompts.thinking=null."
+            )
 
     def prompt(self, message: Sequence[Piece]) -> list[Piece]:
         """Returns the whole prompt for a user's message."""

@@ -4,15 +4,17 @@ This can take without end, so only the process that `formulas.py` starts imports
 """
 
 import unicodedata
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import regex
-from math_verify import grader, parse, verify
+from math_verify import ExprExtractionConfig, LatexExtractionConfig, grader, parse, verify
 from sympy import Expr, Float, MatrixExpr, UnevaluatedExpr, nsimplify  # type: ignore[import-untyped]
 from sympy.core.evalf import PrecisionExhausted  # type: ignore[import-untyped]
 
 from megatron_alive.text.matching import join_digit_groups
+from megatron_alive.text.quantities import may_end_in_a_unit, with_scales, words_disagree
 
 DECIMAL_TOLERANCE = 1e-4  # how far a rounded decimal may lie from the exact value, as a share of it
 _BASE_NAMES = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -29,14 +31,23 @@ def equivalent(answer: str, reference: str) -> bool:
     if given_bases and wanted_bases and given_bases != wanted_bases:
         return False
     # It also reads 7\,250 as 7 + 250.
-    answer, reference = join_digit_groups(answer), join_digit_groups(reference)
+    answer, reference = with_scales(join_digit_groups(answer)), with_scales(join_digit_groups(reference))
+    if words_disagree(answer, reference):
+        return False
     # An answer that was stated in a sentence brings its own delimiters.
     is_bare = not (answer.count("$") - answer.count("\\$") >= 2 or "\\(" in answer)
-    given = parse(f"\\boxed{{{answer.lstrip('$')}}}" if is_bare else answer, parsing_timeout=None)
-    wanted = parse(f"\\boxed{{{reference}}}", parsing_timeout=None)
+    given = _parsed(f"\\boxed{{{answer.lstrip('$')}}}" if is_bare else answer, may_end_in_a_unit(answer))
+    wanted = _parsed(f"\\boxed{{{reference}}}", may_end_in_a_unit(reference))
     # Replacing its comparison of two values also reaches those within tuples, sets, matrices and equations.
     with patch.object(grader, "sympy_numeric_eq", _same_value):
         return bool(verify(wanted, given, timeout_seconds=None))
+
+
+def _parsed(text: str, drops_unit: bool) -> Any:
+    """Parses a text. Left to itself, math-verify would take the t of 5t for a unit."""
+    normalization = replace(LatexExtractionConfig().normalization_config, units=drops_unit)
+    targets = [LatexExtractionConfig(normalization_config=normalization), ExprExtractionConfig()]
+    return parse(text, targets, parsing_timeout=None)
 
 
 def _bases(formula: str) -> set[str]:

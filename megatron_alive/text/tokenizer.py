@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,18 @@ PROBE = "Xq7probe7qX"
 REPLY_PROBE = "Xq7reply7qX"
 SYSTEM_PROBE = "Xq7system7qX"
 _MATCHES_NOTHING = "(?!)"
+# What chat templates call the switch for thinking, with its values for on and off.
+THINKING_SWITCHES = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("reasoning", True, False),
+    ("enable_reasoning", True, False),
+    ("thinking_mode", "enabled", "disabled"),
+    ("thinking_mode", "thinking", "chat"),
+    ("thinking_budget", -1, 0),
+    ("reasoning_effort", "high", "none"),
+    ("reasoning_effort", "high", "no_think"),
+)
 
 
 class PlainTokenizer:
@@ -84,6 +97,28 @@ class Tokenizer(PlainTokenizer):
         _, closing = self.split_at_control(after_reply)
         return self._control_ids.get(closing, self.text_end)
 
+    @property
+    def chat_template(self) -> str:
+        return self._hf.get_chat_template()
+
+    @cached_property
+    def thinking_switch(self) -> dict[bool, dict[str, Any]]:
+        """Returns the template's arguments with thinking and without, or nothing if no switch changes its prompt."""
+        turns = [{"role": "user", "content": PROBE}]
+        for name, on, off in THINKING_SWITCHES:
+            with suppress(Exception):  # A template is a program, and can raise anything.
+                # A template that only prints the value, as gpt-oss's does, gives it no meaning.
+                is_known = not isinstance(off, str) or re.search(f"['\"]{off}['\"]", self.chat_template)
+                if is_known and self._render(turns, True, {name: on}) != self._render(turns, True, {name: off}):
+                    return {True: {name: on}, False: {name: off}}
+        return {}
+
+    def _render(self, turns: list[dict[str, str]], prompts: bool, options: dict[str, Any]) -> str:
+        template = with_fixed_date(self.chat_template)
+        return self._hf.apply_chat_template(
+            turns, chat_template=template, tokenize=False, add_generation_prompt=prompts, **options
+        )
+
     def split_at_control(self, text: str) -> tuple[str, str]:
         """Returns what precedes the text's first control token, and that token. Without one, both are empty."""
         control = self._control_pattern.search(text)
@@ -98,12 +133,9 @@ class Tokenizer(PlainTokenizer):
             turns.insert(0, {"role": "system", "content": system})
         if reply is not None:
             turns.append({"role": "assistant", "content": reply})
-        options = {} if thinking is None else {"enable_thinking": thinking}
+        options = {} if thinking is None else self.thinking_switch.get(thinking, {})
         try:
-            template = with_fixed_date(self._hf.get_chat_template())
-            return self._hf.apply_chat_template(
-                turns, chat_template=template, tokenize=False, add_generation_prompt=reply is None, **options
-            )
+            return self._render(turns, reply is None, options)
         except Exception as error:  # A template is a program, and can raise anything.
             if system:
                 raise UserError(f"The chat template in {self.folder} refuses prompts.system ({error}).") from None
@@ -111,12 +143,9 @@ class Tokenizer(PlainTokenizer):
 
     def render_turns(self, turns: list[dict[str, str]], thinking: bool | None) -> str:
         """Applies the chat template to a conversation, and prompts for the next reply."""
-        options = {} if thinking is None else {"enable_thinking": thinking}
+        options = {} if thinking is None else self.thinking_switch.get(thinking, {})
         try:
-            template = with_fixed_date(self._hf.get_chat_template())
-            return self._hf.apply_chat_template(
-                turns, chat_template=template, tokenize=False, add_generation_prompt=True, **options
-            )
+            return self._render(turns, True, options)
         except Exception as error:  # A template is a program, and can raise anything.
             roles = ", ".join(turn["role"] for turn in turns)
             raise self._unusable_template(f"fails on a chat of the turns {roles} ({error})") from None

@@ -1,4 +1,4 @@
-"""Columns to documents. The records are model-written, in the schemas of the real datasets."""
+"""Columns to documents. The records are model-written. Beside each preset's stands the source of its form."""
 
 import difflib
 import json
@@ -12,42 +12,53 @@ from hypothesis import strategies as st
 
 from megatron_alive.config.schema import SourceConfig
 from megatron_alive.corpus.document import last_mention
-from megatron_alive.corpus.layouts import final_answer
 from megatron_alive.corpus.patches import reverse_patch
 from megatron_alive.corpus.source import Source
+from megatron_alive.text.boxes import final_answer
 from megatron_alive.text.words import INSIDE
 
 PATCH = "diff --git a/m b/m\nindex {} 100644\n--- a/m\n+++ b/m\n@@ -1,2 +1,2 @@ def f():\n x = 1\n-{}\n+{}\n"
 BUG, FIX = PATCH.format("1a..2b", "return x", "return -x"), PATCH.format("2b..1a", "return -x", "return x")
 # For each preset: rows, then the text and final answer of the first. Any other row is skipped as empty.
+NUMINA = [{"content": "Half?", "role": "user"}, {"content": r"So $\boxed{\frac{1}{2}}$.", "role": "assistant"}]
 PRESETS = {
+    # huggingface/datasets at 01022d1, datasets/wikipedia/README.md, "Data Fields".
     "wikipedia": ([{"id": "1", "url": "u", "title": "Ice", "text": "Ice is cold."}], "Ice is cold.", ""),
+    # SynthLabsAI/big-math at dc0d2aa, signals/rollouts_based_signals/sample_from_model.py, reads `problem`. The other
+    # columns are as third parties' loaders list them.
     "big-math": (
         [{"problem": "2+2?", "answer": "4", "source": "s", "domain": ["a"], "llama8b_solve_rate": 1.0}],
         "2+2?\n\n4",
         "4",
     ),
-    "webinstruct": ([{"id": 1, "question": "Why?", "answer": "Heat", "answer_type": "String"}], "Why?\n\nHeat", "Heat"),
+    # TIGER-AI-Lab/General-Reasoner at 0c356d3, tinker_scripts/tinker_train_general_reasoner.py.
+    "webinstruct": ([{"question": "Why?", "answer": "Heat"}], "Why?\n\nHeat", "Heat"),
+    # project-numina/aimo-progress-prize at a3f4d5d, training/configs/stage-1-cot.yaml, reads `messages`. The other
+    # columns are as third parties print them.
     "numinamath": (
-        [{"source": "s", "problem": "Half?", "solution": r"So $\boxed{\frac{1}{2}}$.", "messages": [{"role": "user"}]}],
+        [{"source": "s", "problem": "Half?", "solution": NUMINA[1]["content"], "messages": NUMINA}],
         "Half?\n\n" + r"So $\boxed{\frac{1}{2}}$.",
         r"\frac{1}{2}",
     ),
+    # google-deepmind/code_contests at b71eef3, contest_problem.proto. `datasets` stores a repeated message as lists.
     "code-contests": (
         [
             {
                 "name": "A",
                 "description": "Print 1.",
+                "public_tests": {"input": [""], "output": ["1\n"]},
                 "solutions": {"language": [2, 1, 3], "solution": ["C", "2", "print(1)"]},
+                "incorrect_solutions": {"language": [3], "solution": ["print(2)"]},
             },
             {"name": "B", "description": "Print 2.", "solutions": {"language": [2], "solution": ["C"]}},
         ],
         "Print 1.\n\nprint(1)",
         "",
     ),
+    # SWE-bench/SWE-smith at 01184d1, swesmith/harness/gather.py, which commits `patch` as the bug.
     "swe-smith": (
         [
-            {"instance_id": "a", "problem_statement": s, "patch": BUG, "FAIL_TO_PASS": ["t"]}
+            {"instance_id": "a", "repo": "r", "patch": BUG, "problem_statement": s, "FAIL_TO_PASS": ["t"]}
             for s in ("Wrong sign.", "")
         ],
         f"Wrong sign.\n\n{FIX}",
@@ -139,13 +150,20 @@ def test_real_corpora_need_no_settings(shared_data, name, documents, answers):
     ("solution", "answer"),
     [
         ("\\boxed{1} or \\boxed{\\frac{2}{3}} } \\boxed{4", "\\frac{2}{3}"),
-        ("\\boxed{a \\boxed{b}}", "a \\boxed{b}"),
+        ("\\boxed{a \\boxed{b}}", "b"),
         ("\\boxed{" + "{" * 30_000 + "}" * 30_001, "{" * 30_000 + "}" * 30_000),
         ("\\boxed{5}" + " y}" * 50_000, "5"),
         ("####" + " " * 200_000 + "\nA heading, not an answer.", ""),
         ("#### Steps\nAdd.\n####  8 \n", "8"),
+        ("So \\boxed{9}.\n\n#### Further reading", "9"),
+        ("Nine.\n#### 3. Summary", ""),
+        ("Add.\n#### 8 dollars", "8 dollars"),
+        ("#### \\boxed{6}", "6"),
+        ("<think>Is it \\boxed{3}?\n#### 3\n</think>It is nine.", ""),
+        ("[THINK]\\boxed{3}[/THINK]\\fbox {9}", "9"),
+        ("So $\\boxed 9$.", "9"),
     ],
-    ids=range(6),
+    ids=range(13),
 )
 def test_the_final_answer_among_stray_braces_and_spaces(solution, answer):
     assert final_answer(solution) == answer

@@ -152,7 +152,7 @@ def test_an_option_is_named_by_its_letter_or_index_or_text(opened, answers, suff
 def test_a_limit_does_not_change_the_judge(opened):
     rows = [SUM] * 30 + [{"question": "?", "answer": "four"}]
     eval_set = opened(rows, "eval.limit=2")
-    assert (len(eval_set.questions), eval_set.protocol["judge"]) == (2, "exact")
+    assert (len(eval_set.questions), eval_set.protocol["judge"]) == (2, "exact, number")
 
 
 def test_stored_answers_depend_on_the_judges_file_and_on_whether_there_was_a_judge(opened):

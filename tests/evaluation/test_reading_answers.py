@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.corpus.columns import literal
 from megatron_alive.evaluation.benchmarks import BENCHMARKS
 from megatron_alive.evaluation.eval_set import read_questions
-from megatron_alive.evaluation.questbench import literal
 from megatron_alive.evaluation.results import table
 from tests.evaluation.test_scoring import is_right, write_rows
 

@@ -53,14 +53,44 @@ def test_the_references_score_fully_and_near_chance_when_shuffled(shared_data, n
     assert chance / 4 * (name == "mmlu-pro") <= score() <= chance
 
 
-# Model-written rows in each benchmark's real columns; what the question must show; a right and a wrong answer.
+# A model-written row in the form that the named source reads; what the question must show; a right and a wrong answer.
 ROWS = {
-    "aime24": ({"ID": "2024-I-1", "Problem": "Find 5².", "Solution": "…", "Answer": "025"}, "5²", "25", "250"),
-    "aime25": ({"id": "0", "problem": "Find 7 · 10.", "answer": 70}, "7 · 10", "070", "7"),
+    # openai/grade-school-math at 3101c7d, grade_school_math/data/test.jsonl.
+    "gsm8k": (
+        {"question": "What do 4 bikes at $300 cost?", "answer": "4 * 300 = <<4*300=1200>>1200\n#### 1,200"},
+        "4 bikes", "1200", "300",
+    ),
+    # openai/prm800k at 7ecc794, prm800k/math_splits/test.jsonl.
+    "math500": (
+        {
+            "problem": "Halve $3$.", "solution": r"$\boxed{\frac{3}{2}}$", "answer": r"\frac{3}{2}",
+            "subject": "Prealgebra", "level": 1, "unique_id": "test/prealgebra/1.json",
+        },
+        "Halve $3$.", "1.5", "3",
+    ),
+    # huggingface/lighteval at 64f4f5a, src/lighteval/tasks/tasks/aime.py, with the columns that `datasets` prints.
+    "aime24": (
+        {"id": 60, "problem": "Find 5².", "solution": "…", "answer": "025", "url": "u", "year": "2024"},
+        "5²", "25", "250",
+    ),
+    # EleutherAI/lm-evaluation-harness at 1292b31, lm_eval/tasks/aime/aime25.yaml, which is not the publisher's.
+    "aime25": ({"problem": "Find 7 · 10.", "answer": 70}, "7 · 10", "070", "7"),
+    # TIGER-AI-Lab/MMLU-Pro at f418b11, the rows in eval_results/.
+    "mmlu-pro": (
+        {
+            "question_id": 1, "question": "Which?", "options": ["x", "y"], "answer": "B", "answer_index": 1,
+            "cot_content": "", "category": "other", "src": "s",
+        },
+        "B. y", "B", "A",
+    ),
+    # SuperGPQA/SuperGPQA at fdf035d, infer/data_loader.py and eval/eval.py.
     "supergpqa": (
-        {"uuid": "u", "question": "Which?", "options": ["x", "y", "z"], "answer": "z", "answer_letter": "C"},
+        {"question": "Which?", "options": ["x", "y", "z"], "answer": "z", "answer_letter": "C", "difficulty": "easy"},
         "C. z", "C", "A",
     ),
+    # google-deepmind/bbeh at 80d12ca, bbeh/mini/data.json.
+    "bbeh": ({"input": "Which?\n(A) x\n(B) y", "target": "(B)"}, "(B) y", "B", "A"),
+    # google-deepmind/questbench at 4a6a10d, evaluators/simple_logic.py.
     "logic-q": (
         {
             "rules": "[['not tall', 'not shy', 'calm'], ['not calm', 'wise']]", "known_facts": "['tall']",
@@ -69,12 +99,15 @@ ROWS = {
         },
         "If Alice is shy and tall, then Alice is calm.", "Question: Is Alice shy?", "End questioning",
     ),
+    # The same, Planning/make_planning_data.py and evaluators/planning.py.
     "planning-q": (
         {
-            "conditions": "frozenset({'(on a b)', '(handempty)'})", "goals": "frozenset({'(on b a)'})", "num_vars": 4,
-            "all_qs": "{'No questions needed.', '(ontable b)', '(clear a)'}", "gt_qs": "{'(ontable b)'}",
+            "conditions": "(on a b)\nnot (clear c)\n(handempty)", "goals": "(on b a)", "min_depth": 4, "num_vars": 4,
+            "all_qs": "['(clear a)', '(ontable b)', 'No questions needed.']", "gt_qs": "{'(ontable b)'}",
         },
-        "1. Is (ontable b) true?\n2. No questions needed.", "1", "2",
+        "(handempty)\n(on a b)\nnot (clear c)\n\nThe goal is:\n(on b a)\n\nYou may ask one question, to settle which "
+        "plan is the shortest way to the goal. Which do you ask?\n0. Is (clear a) true?\n1. Is (ontable b) true?",
+        "1", "2",
     ),
 }  # fmt: skip
 
@@ -103,6 +136,7 @@ def test_small_files_in_the_real_schema(tmp_path, name, suffix):
 
 
 def test_gpqas_right_option_moves_about(tmp_path):
+    """The columns are those that openai/simple-evals at 0ac027d, gpqa_eval.py, reads from its copy of the CSV file."""
     wrong = {f"Incorrect Answer {n}": f"wrong {n}" for n in (1, 2, 3)}
     rows = [{"Question": f"Number {n}?", "Correct Answer": "right\n", **wrong} for n in range(40)]
     questions = read_questions("gpqa-diamond", write_rows(tmp_path / "gpqa_diamond.csv", rows))

@@ -130,7 +130,8 @@ def test_a_field_never_becomes_a_control_token_and_keeps_its_text(opened, kind, 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_and_its_response_are_the_turns_that_the_template_renders(opened, kind, template):
     ours, theirs = opened(kind, template)
-    for options in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
+    switched_on = [{"enable_thinking": True}] if template == "qwen3" else []
+    for options in ({}, {"enable_thinking": False}, *switched_on):
         prompts = prompts_of(ours, thinking=options.get("enable_thinking"))
         prompt, response = prompts.build("solver", query="Why?"), prompts.response_ids("solver", "the tide")
         whole = their_ids(theirs, "Why?", "the tide", **options)

@@ -1,0 +1,91 @@
+"""Thinking in any family's markers, and the switch for it. The templates are model-written."""
+
+import pytest
+
+from megatron_alive import Document
+from megatron_alive.base.errors import UserError
+from megatron_alive.config.schema import PromptsConfig
+from megatron_alive.selfplay.parsing import strip_thinking
+from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.tokenizer import Tokenizer
+from tests.support.models import CHAT_TEMPLATE, save_tokenizer
+
+# The first six are as in vLLM's reasoning parsers.
+MARKERS = [
+    ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"), ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel>thought", "<channel|>"), ("<mm:think>", "</mm:think>"),
+    ("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ("◁think▷", "◁/think▷"), ("<thought>", "</thought>"), ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+]  # fmt: skip
+WITH_EMPTY_BLOCK = CHAT_TEMPLATE.replace(
+    "{{ m.content }}", "{% if m.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}{{ m.content }}"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture
+def prompts_under(folder):
+    def open_prompts(template, **settings):
+        (folder / "chat_template.jinja").write_text(template)
+        return Prompts(PromptsConfig(style="chat", **settings), Tokenizer(folder))
+
+    return open_prompts
+
+
+def prompting(ending, template=CHAT_TEMPLATE):
+    return template + "{% if add_generation_prompt %}" + ending + "{% endif %}"
+
+
+@pytest.mark.parametrize(("opening", "closing"), MARKERS)
+def test_thinking_is_left_out_between_any_familys_markers(prompts_under, opening, closing):
+    assert strip_thinking(f"{opening}Three?{closing}Nine.") == "Nine."
+    assert strip_thinking(f"{opening}Three?") == ""
+    prompts = prompts_under(prompting(opening))
+    assert prompts.starts_in_thought("solver")
+    assert prompts.tokenizer.decode(prompts.response_ids("solver", "Nine.")) == f"\n{closing}\n\nNine."
+
+
+def test_words_about_thinking_are_no_markers():
+    text = "I [think] that a <thinker> has thoughts: x < think > y."
+    assert strip_thinking(text) == text
+
+
+@pytest.mark.parametrize("is_on", ["thinking", "thinking_mode == 'enabled'", "reasoning_effort != 'none'"])
+@pytest.mark.parametrize("thinking", [True, False])
+def test_the_switch_works_under_its_other_names(prompts_under, is_on, thinking):
+    template = prompting("{% if " + is_on + " %}<think>{% endif %}{# 'disabled' #}")
+    assert prompts_under(template, thinking=thinking).starts_in_thought("solver") == thinking
+
+
+@pytest.mark.parametrize(("template", "thinking"), [(CHAT_TEMPLATE, True), (prompting("<think>"), False)])
+def test_a_setting_that_the_template_cannot_follow_is_refused(prompts_under, template, thinking):
+    prompts_under(template, thinking=not thinking)
+    with pytest.raises(UserError, match=r"prompts\.thinking is .* has no switch"):
+        prompts_under(template, thinking=thinking)
+
+
+@pytest.mark.parametrize("thinking", [None, False])
+def test_a_model_that_cannot_think_is_taught_no_empty_block(prompts_under, thinking):
+    prompts = prompts_under(WITH_EMPTY_BLOCK, thinking=thinking)
+    assert prompts.tokenizer.decode(prompts.response_ids("reviewer", "Sound.")) == "Sound."
+
+
+def test_a_fixed_questions_target_holds_no_thinking_and_its_question_is_no_output(scripted):
+    document = Document("How many? Nine.", "How many?", "<think>Three?</think>Nine.")
+    step = scripted(lambda _: "<answer>Nine</answer>", "grpo", "selfplay.solutions_per_task=2", documents=[document])
+    assert step.metrics["accuracy"] == 1
+    assert step.metrics["rate/cut_off/constructor"] is None
+
+
+@pytest.mark.parametrize("role", ["solver", "reviewer"])
+def test_examples_take_the_tasks_mask(prompts_under, role):
+    fields = {"query": "Ice is [MASK].", "target": "cold", "solution": "Cold."}
+    example = {"fields": fields | {"mask": "[MASK]"} if role == "solver" else fields, "reply": "So [MASK] is cold."}
+    prompts = prompts_under(CHAT_TEMPLATE, **{role: {"template": "{query}", "examples": [example]}})
+    text = prompts.tokenizer.decode(prompts.build(role, query="Fire is ___.", mask="___"))
+    assert "Ice is ___." in text and "So ___ is cold." in text and "MASK" not in text
