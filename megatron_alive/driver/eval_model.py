@@ -21,10 +21,10 @@ from megatron_alive.models.locate import ASSETS, locate_model
 from megatron_alive.records.folder import RunFolder, warn_if_stale_export
 from megatron_alive.rollout.client import CompletionsClient
 from megatron_alive.rollout.roster import Roster
+from megatron_alive.rollout.vllm_plugin import SETTINGS_ROUTE
 from megatron_alive.text.tokenizer import Tokenizer
 
-# The first request makes a server list its machine's packages.
-SERVER_INFO_SECONDS = 120
+REQUEST_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -84,28 +84,26 @@ def serving_of(model: EvalModel) -> dict[str, Any]:
         with suppress(UserError):  # `model.folder` may be another one, which only lends its tokenizer.
             weights = unchecked_fingerprint(Path(model.served_path), read_architecture(Path(model.served_path)))
     settings = _server_settings(model.urls[0])
-    served, cache = settings.get("model_config", {}), settings.get("cache_config", {})
-    dtype = served["dtype"].removeprefix("torch.") if "dtype" in served else None
-    others = [weights, served.get("quantization"), served.get("hf_overrides"), cache.get("cache_dtype")]
-    return {"dtype": dtype, "float32_head": None, "server": digest(others)}  # An override sets the head's dtype.
+    # The head's dtype is among the overrides in `settings`.
+    return {"dtype": settings.get("dtype"), "float32_head": None, "server": digest([weights, settings])}
 
 
 def _server_settings(url: str) -> dict[str, Any]:
-    """Returns vLLM's own settings. It tells them only with VLLM_SERVER_DEV_MODE, which `alive serve` sets."""
-    route = f"{url.rstrip('/')}/server_info?config_format=json"
+    """Returns nothing for a server that this project did not start. vLLM's usual routes do not tell them."""
+    route = url.rstrip("/") + SETTINGS_ROUTE
     try:
-        reply = httpx.get(route, headers=authorization(), timeout=SERVER_INFO_SECONDS, trust_env=False)
+        reply = httpx.get(route, headers=authorization(), timeout=REQUEST_SECONDS, trust_env=False)
     except httpx.HTTPError as error:
         raise UserError(f"No vLLM server is ready at {url}: {type(error).__name__}.") from None
-    with suppress(LookupError, TypeError, ValueError):
-        return dict(reply.json()["vllm_config"])
+    with suppress(TypeError, ValueError):
+        return dict(reply.json()) if reply.is_success else {}
     return {}
 
 
 async def _listing(urls: tuple[str, ...]) -> tuple[str, str, int, str]:
     """Returns the name, the path and the context length of the servers' model, and any version that a run sent."""
     roster = Roster(url.rstrip("/") for url in urls)
-    async with CompletionsClient(roster, 1, 60) as client:
+    async with CompletionsClient(roster, 1, REQUEST_SECONDS) as client:
         try:
             model = (await client.models())[0]
             return model["id"], model["root"], model["max_model_len"], ", ".join(await client.published_versions())

@@ -15,3 +15,5 @@ IPC_ENGINE = "alive_ipc"
 # A run holds a server for as long as it keeps a request to this route open. The header names the run.
 HOLD_ROUTE = "/alive/hold"
 RUN_HEADER = "x-alive-run"
+# This route tells the settings that shape a server's outputs.
+SETTINGS_ROUTE = "/alive/settings"

@@ -1,16 +1,17 @@
-"""Middleware that asks for the run's key on every route, and lets one run at a time hold the server.
+"""Middleware that asks for the run's key on every route, lets one run at a time hold the server, and describes it.
 
 vLLM's own --api-key leaves the weight routes open.
 """
 
 import asyncio
 import hmac
+import json
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
 from megatron_alive.base.key import authorization
-from megatron_alive.rollout.vllm_plugin import HOLD_ROUTE, RUN_HEADER
+from megatron_alive.rollout.vllm_plugin import HOLD_ROUTE, RUN_HEADER, SETTINGS_ROUTE
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -30,6 +31,8 @@ class Guard:
         has_key = hmac.compare_digest(headers.get(b"authorization", b""), self._expected)
         if has_key and scope["path"] == HOLD_ROUTE:
             await self._hold(headers.get(RUN_HEADER.encode(), b""), receive, send)
+        elif has_key and scope["path"] == SETTINGS_ROUTE:
+            await _reply(send, HTTPStatus.OK, _settings(scope["app"].state.vllm_config))
         elif has_key or scope["type"] == "lifespan":
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
@@ -53,6 +56,18 @@ class Guard:
         finally:
             self._holder = None
             hung_up.cancel()
+
+
+def _settings(config: Any) -> bytes:
+    """vLLM's own /server_info also lists the installed packages, and fails in an environment without pip."""
+    model = config.model_config
+    settings = {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        "cache_dtype": config.cache_config.cache_dtype,
+        "overrides": model.hf_overrides,
+    }
+    return json.dumps(settings, default=str).encode()
 
 
 async def _until_disconnect(receive: Receive) -> None:
