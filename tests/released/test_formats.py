@@ -168,3 +168,16 @@ def test_its_model_is_recognised_and_another_is_not():
     assert changes() == []
     shutil.copyfile("after_step_3/model.safetensors", "model/model.safetensors")
     assert changes() == ["model"]
+
+
+@pytest.mark.parametrize("fixture", ["format_2"], indirect=True)
+def test_what_it_stored_knows_its_template_its_benchmark_and_its_documents():
+    config = load_config("recipe.yaml", NO_TEACHER)
+    Path("model/chat_template.jinja").write_text(Path("model/chat_template.jinja").read_text() + " ")
+    Path("sums.jsonl").write_text(Path("sums.jsonl").read_text().replace("mod", "modulo"))
+    trained = [line["document"] for line in read_lines(RUN / "episodes/step_000001.jsonl")]
+    Path("corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in trained * 2))
+    inputs = preflight(config)
+    changed = {change.key for change in find_changes(RunFolder(RUN), inputs.config, inputs.fingerprints)}
+    assert changed == {"model", "benchmark gsm8k", "corpus"}
+    assert inputs.eval_sets[0].name == "trained-on-masks"

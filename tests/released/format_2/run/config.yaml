@@ -6,10 +6,11 @@ written_by:
     vllm: 0.35.0
     torch: 2.14.0
     transformers: 5.25.1
-  commit: 1b70f9b58b77d53aeaae9e3810387ef20248339b-dirty
+  commit: d175db8c4ac700cf33003c7757cb66207f0cbaf4-dirty
   fingerprints:
-    model: cbe69445f536a400
+    model: cbe69445f536a400-e71357efb3c7e737
     corpus: d14527ce96a48d78
+    benchmark gsm8k: 5fb94d254f115186
   legacy_order: false
 model:
   path: model
@@ -203,9 +204,9 @@ rollout:
   timeout_seconds: 900.0
   arguments: []
 teacher:
-  url: http://127.0.0.1:34827/v1
+  url: http://127.0.0.1:43177/v1
   model: stand-in
-  key_variable: OPENAI_API_KEY
+  key_variable: ''
   max_tokens: 2048
   temperature: null
   options: {}
@@ -221,7 +222,7 @@ teacher:
 constructor:
   url: ''
   model: ''
-  key_variable: OPENAI_API_KEY
+  key_variable: ''
   max_tokens: 2048
   temperature: null
   options: {}
@@ -262,6 +263,7 @@ run:
   steps: 4
   tokens: 0
   patience: 20
+  function_seconds: 600.0
   seed: 0
   episodes_kept: 8
   record_samples: true
