@@ -73,8 +73,8 @@ def resumed_step(checkpoint, change, has_own_checksum):
     if not has_own_checksum:
         del saved["manifest_checksum"], saved["asset_checksums"]
     (folder / "alive.json").write_text(json.dumps(saved).replace(*change, 1))
-    actor = SimpleNamespace(ranks=SimpleNamespace(checksums=weight_checksums, load=lambda *_: None))
-    policies = [SimpleNamespace(name="", actor=actor)]
+    ranks = SimpleNamespace(checksums=weight_checksums, load=lambda *_: None, has_sound_weights=lambda: True)
+    policies = [SimpleNamespace(name="", actor=SimpleNamespace(ranks=ranks))]
     return resume(load_config("model.path=m"), run, Policies(policies, NoTurns(policies))).progress.step
 
 

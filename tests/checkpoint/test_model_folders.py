@@ -124,8 +124,10 @@ def test_named_templates_are_fetched_from_the_hub_and_other_folders_are_not(tmp_
 
 def export(model, style):
     """Exports as a run does, with a stand-in for its ranks. Returns the folder."""
-    ranks = SimpleNamespace(export=lambda to: hf_writer.write_hf(to, iter(stored_tensors(model).items()), model, None))
-    inputs = SimpleNamespace(prompts=Prompts(PromptsConfig(style=style), Tokenizer(model)), lora_record=None)
+    tensors = iter(stored_tensors(model).items())
+    ranks = SimpleNamespace(export=lambda to, assets: hf_writer.write_hf(to, tensors, assets, None))
+    prompts = Prompts(PromptsConfig(style=style), Tokenizer(model))
+    inputs = SimpleNamespace(prompts=prompts, lora_record=None, assets=model)
     policy = SimpleNamespace(name="", actor=SimpleNamespace(ranks=ranks), inputs=inputs)
     Checkpoints(CheckpointConfig(), RunFolder("run"), Policies([policy], NoTurns([policy])), None, 0).export(1)
     return Path("run/hf")
