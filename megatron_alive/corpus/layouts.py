@@ -91,7 +91,8 @@ def _question_and_answer(
             source = next((column for column in QUESTIONS if is_filled(record, column)), source)
         asked = read_question(record, source, beside)
         stored = next(iter(stored_answers(record, answer_column)), None) if answer_column else None
-        answer = as_text({answer_column: stored}, answer_column).strip()
+        is_whole = isinstance(stored, float) and stored.is_integer()  # pandas makes floats of whole numbers.
+        answer = as_text({answer_column: stored}, answer_column).strip().removesuffix(".0" if is_whole else "")
         solution = as_text(record, solution_column).strip() if solution_column else ""
         if not solution and "reward_model" in record and (asked.is_chat or answer_column == GROUND_TRUTH):
             solution = _verl_solution(record, answer)

@@ -84,6 +84,7 @@ def test_the_papers_corpora_with_their_preset_and_without(tmp_path, preset):
         ({"Content": "c", "id": 1}, {}, "c", ""),
         ({"question": "q", "answer": "Add.\n#### 1,000"}, {}, "q\n\nAdd.\n#### 1,000", "1,000"),
         ({"problem": "q", "solution": "s", "answer": 7}, {}, "q\n\ns\n\n7", "7"),
+        ({"problem": "q", "solution": "So 7", "answer": 7.0}, {}, "q\n\nSo 7", "7"),
         ({"problem": "q", "solution": "12 and 2.5", "answer": 2}, {}, "q\n\n12 and 2.5\n\n2", "2"),
         ({"text": "t", "question": "q", "answer": {"a": True}}, {}, "t", ""),
         ({"q": "q", "options": ["A", "B"], "answer": "B"}, {"question": "{q}\n{options}"}, "q\nA\nB\n\nB", "B"),
