@@ -29,6 +29,8 @@ FORMAT_1 = {
 def migrated(saved: dict[str, Any], file: Path) -> dict[str, Any]:
     """Returns what a run's config.yaml holds, by dotted key, as this release would have written it."""
     version = saved.get("format_version", RUN_FORMAT)
+    if "format_version" in saved:
+        saved = _without_default_keys(saved)
     if version == RUN_FORMAT:
         return saved
     if version != 1:
@@ -39,6 +41,12 @@ def migrated(saved: dict[str, Any], file: Path) -> dict[str, Any]:
     if saved["prompts.style"] == "auto" and _has_chat_template(file.parent, saved):  # Even a base model got it.
         saved["prompts.style"] = "chat"
     return saved
+
+
+def _without_default_keys(saved: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases stored OpenAI's variable even without an API. One that is named later must not get that key."""
+    unchosen = [f"{name}.key_variable" for name in ("teacher", "constructor") if not saved.get(f"{name}.url")]
+    return {key: value for key, value in saved.items() if not (key in unchosen and value == "OPENAI_API_KEY")}
 
 
 def _has_chat_template(run: Path, saved: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
+from megatron_alive.driver.earlier_reading import is_only_read_anew
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.records.budget import Budget
 from megatron_alive.records.folder import RunFolder
@@ -10,6 +11,9 @@ from megatron_alive.records.saved_config import Change, find_changes
 
 def check_earlier_run(inputs: Inputs, folder: RunFolder, budget: Budget) -> None:
     changes = find_changes(folder, inputs.config, inputs.fingerprints)
+    if folder.has_begun() and inputs.corpus and is_only_read_anew(inputs.corpus, inputs.config, folder):
+        warn("This release reads the corpus's files differently. The run goes on with the new reading of them.")
+        changes = [change for change in changes if change.key != "corpus"]
     if any(
         inputs.policy.folder.is_relative_to(weights) for weights in (folder.export, folder.best, folder.checkpoints)
     ):

@@ -49,10 +49,9 @@ def with_kept_models(config: Config) -> Config:
     """
     own, parent = RunFolder(config.run.dir), parent_to_branch_from(config.run)
     keeper = parent.run if parent and parent.run else own
-    has_begun = keeper.saved_step() or keeper.exported_step() or keeper.has_staged_warmup()
     for model in run_models(config):
         named, kept = Path(model.config.model.path).expanduser().resolve(), keeper.start_of(model.name)
-        if str(named) in _origins(kept) and (has_begun or not named.exists()):
+        if str(named) in _origins(kept) and (keeper.has_begun() or not named.exists()):
             config = config.changed(model.path_key, path=str(kept))
     return config
 

@@ -17,7 +17,8 @@ from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.rules import missing_endpoints, prompt_problems
 from megatron_alive.config.schema import Config, EndpointConfig
 from megatron_alive.corpus.source import Source, open_sources
-from megatron_alive.corpus.stream import Corpus, open_corpus
+from megatron_alive.corpus.stream import Corpus
+from megatron_alive.driver.earlier_reading import open_runs_corpus
 from megatron_alive.driver.inputs import Inputs, ModelInputs, with_prompts
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.selfplay_source import SelfPlaySource
@@ -97,7 +98,7 @@ class SelfPlayMode:
         corpus, eval_sets, fingerprints = None, [], {}
         if config.reads_corpus:
             token_starts = prompts.tokenizer.token_starts if config.selfplay.cuts_documents else None
-            corpus = open_corpus(config, token_starts, self._has_legacy_order())
+            corpus = open_runs_corpus(config, token_starts, self._has_legacy_order())
             fingerprints["corpus"] = corpus.fingerprint
             corpus.on_draw = partial(note_drawn, RunFolder(config.run.dir))
             if corpus.held_out:

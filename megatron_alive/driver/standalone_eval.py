@@ -13,6 +13,7 @@ from megatron_alive.base.json_files import read_lines
 from megatron_alive.base.plugins import check_signature
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say, warn
+from megatron_alive.base.watchdog import WATCHDOG
 from megatron_alive.config.benchmarks import (
     HELD_OUT,
     benchmark_problems,
@@ -132,6 +133,7 @@ def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
     """Writes the answers and results into `run.dir`. Run again, it asks only what is still unanswered."""
     out = Path(config.run.dir).expanduser().resolve()
     check_folder(out)
+    WATCHDOG.seconds = config.run.function_seconds
     inputs = open_inputs(_with_stored_samples(config, out), known_problems)
     models, eval_sets = inputs.models, inputs.eval_sets
     asking = usual_protocol(config, inputs.is_chat)

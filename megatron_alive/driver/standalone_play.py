@@ -14,6 +14,7 @@ from megatron_alive.base.errors import RunError, UserError, collecting
 from megatron_alive.base.plugins import check_signature
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import say
+from megatron_alive.base.watchdog import WATCHDOG
 from megatron_alive.config.phases import main_terms, played_prompts, warmup_steps
 from megatron_alive.config.run_models import RunModel, run_models
 from megatron_alive.config.schema import Config
@@ -61,6 +62,7 @@ class _Preview(SelfPlaySource):
 
 def play(config: Config, documents: int, known_problems: Sequence[str] = ()) -> Played:
     """Plays the documents that a run would start with, as after any warm-up, and prints what happened."""
+    WATCHDOG.seconds = config.run.function_seconds
     inputs = _open_inputs(config, documents, known_problems)
     config, prompts = inputs.config, inputs.policy.prompts
     assert prompts

@@ -28,6 +28,7 @@ from megatron_alive.driver.processes import running_policies
 from megatron_alive.driver.resuming import resume
 from megatron_alive.driver.rollouts import Rollouts
 from megatron_alive.driver.staged_warmup import StagedWarmup
+from megatron_alive.evaluation.exposure import TRAINED_ON
 from megatron_alive.plan.disk import disk_needs
 from megatron_alive.process.machine import cpu_has_bfloat16, visible_gpus
 from megatron_alive.process.placement import Placement, local_placement
@@ -198,7 +199,8 @@ def _introduce(inputs: Inputs, folder: RunFolder, on_gpu: bool) -> None:
     if prompts and config.prompts.style == "auto" and not prompts.chat:
         say("The model is a base model, so its prompts are plain text.")
     if inputs.corpus and inputs.corpus.held_out:
-        say(f"{len(inputs.corpus.held_out):,} document(s) are held out, to measure the run.")
+        if all(eval_set.name != TRAINED_ON for eval_set in inputs.eval_sets):
+            say(f"{len(inputs.corpus.held_out):,} document(s) are held out, to measure the run.")
     elif config.eval.heldout_documents and not config.run.replay:
         warn("There is no corpus, or too small a one, to hold documents out of. The run has no held-out score.")
     if config.model.dtype == "bfloat16" and not (on_gpu or cpu_has_bfloat16()):

@@ -9,6 +9,7 @@ import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
 from megatron_alive.base.errors import UserError, collecting
+from megatron_alive.config.credentials import secret_in
 from megatron_alive.config.recipes import own_or_shipped, suggestion, validation_problems
 from megatron_alive.config.run_models import RunModel, run_models, served_model
 from megatron_alive.config.schema import Config, Count, Section, Whole
@@ -204,7 +205,7 @@ def _broken_rules(cluster: Cluster) -> Iterator[str]:
     for name, value in cluster.environment.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             yield f"environment: {name!r} is not a variable's name."
-        elif SECRET_NAME.search(name):
+        elif SECRET_NAME.search(name) or secret_in([value]):
             yield (
                 f"environment: {name} would be saved in the batch script. Export it in your shell, or, which also "
                 f"works over SSH, have a line of setup read it from a file: `{name}=$(cat FILE) && export {name}`."
@@ -220,6 +221,10 @@ def _broken_rules(cluster: Cluster) -> Iterator[str]:
             yield f"sbatch: {option!r} is not an option's name. Leave out the dashes in front."
         elif dashed in SHAPE_OPTIONS and (dashed, given) != ("ntasks-per-node", "1"):  # The launch sets that too.
             yield f"sbatch: {option} cannot be set. The job's shape follows from the recipe and from gpus_per_node."
+    for number, line in enumerate(cluster.setup, start=1):
+        is_literal = "$" not in line and "`" not in line
+        if is_literal and (secret := secret_in(line)):
+            yield f"setup: line {number} holds {secret}, and would be saved. Read that from a file, with `$(cat FILE)`."
     yield from setup_problems(cluster.setup)
     yield from _srun_problems(cluster)
     if cluster.uses_apptainer:

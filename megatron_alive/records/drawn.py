@@ -12,9 +12,8 @@ import numpy as np
 
 from megatron_alive.base.disk import explaining_a_full_disk
 from megatron_alive.corpus.stream import Mark
-from megatron_alive.records.folder import RunFolder
+from megatron_alive.records.folder import DRAWN, RunFolder
 
-DRAWN = "drawn.bin"
 ENTRY = np.dtype(("<u8", 2))
 
 

@@ -127,7 +127,12 @@ def failures(metrics: Lines, sizes: Sizes) -> dict[str, str]:
 
 def _divergence(recent: Lines) -> dict[str, str]:
     found = {}
-    if skipping := [line for line in recent if line.get("skipped_updates")]:
+    if recent and recent[-1].get("diverged"):
+        found["diverged"] = (
+            f"The weights diverged in step {recent[-1]['step']}, and were not saved. Go on from the newest checkpoint "
+            "with a lower optimizer.lr."
+        )
+    elif skipping := [line for line in recent if line.get("skipped_updates")]:
         found["diverged"] = (
             f"The run may have diverged: in {len(skipping)} of its last {len(recent)} step(s) a gradient was not "
             "finite, and its update was skipped. If that lasts, go on from an earlier checkpoint with a lower "

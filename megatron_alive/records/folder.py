@@ -29,6 +29,7 @@ REPLIES = "replies"
 LOGS = "logs"
 PROFILES = "profiles"
 REPORT = "report.html"
+DRAWN = "drawn.bin"
 CORPUS_CACHE = "corpus"
 MEMORY = "memory.json"
 MEETING = ".meeting"
@@ -121,6 +122,10 @@ class RunFolder:
 
     def has_staged_warmup(self) -> bool:
         return bool(by_step(self.warmup))
+
+    def has_begun(self) -> bool:
+        """Tells whether the folder holds work that the same command would go on from."""
+        return bool(self.saved_step() or self.exported_step() or self.has_staged_warmup())
 
     def saved_step(self) -> int:
         """Returns the step of the newest checkpoint, or 0 without one."""

@@ -12,6 +12,7 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.base.version import package_versions, source_commit
 from megatron_alive.checkpoint.fingerprint import is_same_fingerprint
+from megatron_alive.config.credentials import holds_secret
 from megatron_alive.config.migration import FIRST_FORMAT, FORMAT_1, RUN_FORMAT, migrated
 from megatron_alive.config.recipes import (
     BASE_PROMPTS,
@@ -24,6 +25,7 @@ from megatron_alive.config.recipes import (
 )
 from megatron_alive.config.schema import USUAL_TEMPERATURE, Config, SourceConfig
 from megatron_alive.config.yaml_files import read_yaml
+from megatron_alive.corpus.index import VERSION as READING
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.parent import Parent
 
@@ -34,7 +36,7 @@ FREE_SETTINGS = (
     "optimizer.max_skipped_updates", "run.dir", "run.steps", "run.episodes_kept", "run.record_samples",
     "actor.compile", "actor.dispatcher", "actor.overlap_communication", "run.profile_steps",
     "run.accept_changes", "run.tokens", "run.tensorboard", "run.wandb",
-    "eval.every", "eval.benchmarks", "eval.base", "eval.stop_on_decline", "run.patience",
+    "eval.every", "eval.benchmarks", "eval.base", "eval.stop_on_decline", "run.patience", "run.function_seconds",
     *(f"data.{key}" for key in ("path", "sources", "cache", *SourceConfig.READING)),
     *(
         f"{endpoint}.{key}"
@@ -68,7 +70,7 @@ def write_config(folder: RunFolder, config: Config, fingerprints: dict[str, str]
     benchmarks = _saved_fingerprints(_settings_of_begun_run(folder)).items()
     fingerprints = {name: value for name, value in benchmarks if name.startswith(BENCHMARK)} | fingerprints
     provenance = {"packages": package_versions(), "commit": source_commit(), "fingerprints": fingerprints}
-    provenance |= _origin(folder, parent)
+    provenance |= {"reading": READING} | _origin(folder, parent)
     content = {"format_version": RUN_FORMAT, "written_by": provenance, **_resolved(config)}
     write_atomically(folder.config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
 
@@ -96,8 +98,7 @@ def read_saved_settings(folder: RunFolder, file: Path | None = None) -> dict[str
 
 def _settings_of_begun_run(folder: RunFolder) -> dict[str, Any]:
     """Returns nothing for a run that would start again from its first step."""
-    has_begun = folder.saved_step() or folder.exported_step() or folder.has_staged_warmup()
-    return read_saved_settings(folder) if has_begun else {}
+    return read_saved_settings(folder) if folder.has_begun() else {}
 
 
 def has_legacy_order(folder: RunFolder) -> bool:
@@ -157,7 +158,8 @@ def find_changes(folder: RunFolder, config: Config, fingerprints: dict[str, str]
         shapes_the_schedule = key == "run.steps" and config.optimizer.schedule != "constant"
         if key.startswith(FREE_SETTINGS) and not shapes_the_schedule:
             continue
-        if "template" in key or "examples" in key:  # too long to show
+        is_too_long_to_show = "template" in key or "examples" in key
+        if is_too_long_to_show or holds_secret(key, before):
             changes.append(Change(key, f"{key} has changed."))
         else:
             changes.append(Change(key, f"{key} was {before!r}, and is now {value!r}."))

@@ -99,9 +99,15 @@ def write_episodes_page(
 
 
 def check_page_path(out: Path) -> None:
-    """Refuses a path at which a page would replace something that is no page."""
-    if out.is_dir() or (out.exists() and out.suffix.lower() not in (".html", ".htm")):
-        raise UserError(f"{out} exists and is no page, so it is not replaced. Name an .html file.")
+    """Refuses a path at which a page would replace anything but an earlier page of ours."""
+    if out.is_dir() or (out.exists() and not _is_empty_or_our_page(out)):
+        raise UserError(f"{out} exists and is no page of ours, so it is not replaced. Name another file.")
+
+
+def _is_empty_or_our_page(file: Path) -> bool:
+    with file.open("rb") as content:
+        start = content.read(1024)
+    return not start or (start.startswith(b"<!doctype html>") and b"<title>ALIVE: " in start)
 
 
 def _render(out: Path, template: str, **values: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.config.credentials import refuse_secrets
 from megatron_alive.config.recipes import find_recipe, flatten, own_or_shipped, validation_problems
 from megatron_alive.config.schema import Count, Name, Section, Whole
 from megatron_alive.config.yaml_files import read_yaml
@@ -89,6 +90,7 @@ def points(sweep: SweepFile, file: Path, folder: Path) -> list[Point]:
 
 def _runs_of_variant(sweep: SweepFile, name: str, varied: dict[str, Any], file: Path, folder: Path) -> list[Point]:
     """Returns a run for each seed of the backbone with this name, under these values of the grid."""
+    refuse_secrets(varied)  # They become part of the run's name.
     backbone = sweep.backbones[name]
     variant = "_".join([name, *(_label(key, value) for key, value in varied.items())])
     parents = [str(find_recipe(parent, file.parent)) for parent in _listed(sweep.inherits) + _listed(backbone.inherits)]

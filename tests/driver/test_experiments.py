@@ -312,6 +312,25 @@ def test_a_rationed_teacher_in_a_warm_up_that_trains_all_terms(train, api):
     assert {"distill", "solver"} <= step().terms
 
 
+def test_a_warm_up_step_measures_the_gap_on_a_solution_that_it_does_not_train(train, api):
+    train(*api.settings, "teacher.warmup_steps=1")
+    (metrics,) = read_lines(RUN / "metrics.jsonl")
+    assert 0 < metrics["logprob_gap"] < 1e-3 and metrics["trained/solver"] == 0
+    assert {sample["term"] for sample in step().samples} == {"distill"}
+    assert "past rollout.max_logprob_gap" in train(
+        *api.settings, "teacher.warmup_steps=1", "rollout.max_logprob_gap=1e-12", "run.dir=strict", status=1
+    )
+
+
+def test_a_reward_too_large_to_train_on_stops_the_run_which_keeps_its_step(train):
+    Path("huge.py").write_text(
+        "import os, sys\ndef reward(solution):\n"
+        "    return -sys.float_info.max if os.path.getsize('run/metrics.jsonl') else solution.reward\n"
+    )
+    assert "within ±1e+15" in train("selfplay.solver_reward=huge.py:reward", "run.steps=2", status=2)
+    assert (RUN / "checkpoints/step_000001").is_dir()
+
+
 def test_a_warm_up_in_three_stages(train, api):
     settings = "no-constructor", "teacher.model=stand-in", "teacher.warmup_steps=2", "run.steps=3"
 

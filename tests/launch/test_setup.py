@@ -27,6 +27,8 @@ APPTAINER = {"container_runtime": "apptainer", "container_image": "/i.sif"}
         ("sbatch: {constraint: 8.60}", "sbatch.constraint is 8.60"),
         ("environment: {PATH: '/opt/bin:$PATH'}", "move it to setup"),
         ("environment: {HF_TOKEN: hunter2}", "a line of setup read it from a file"),
+        ("environment: {https_proxy: 'http://me:hunter2@proxy'}", "a line of setup read it from a file"),
+        ("setup: ['export HF_TOKEN=hunter2']", "line 1 holds a value for HF_TOKEN"),
         ("setup: ['export A=\"hunter2']", "setup is not valid bash: line 1"),
         ("setup: [':', 'fi hunter2']", "setup is not valid bash: line 2"),
         ("setup: [echo a: hunter2]", "item 1 needs quotes"),
@@ -162,6 +164,7 @@ def test_a_teacher_whose_key_comes_from_setup_is_not_tried_without_it(tiny, tmp_
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setattr(checks, "probe_endpoint", lambda *_: pytest.fail("It would refuse a request without a key."))
     teacher = "teacher.url=http://127.0.0.1:1/v1", "teacher.model=m", "selfplay.reviewer=teacher"
+    teacher += ("teacher.key_variable=OPENAI_API_KEY",)
     described = parse_cluster({"account": "a", "container_image": "i", "mounts": ["/"], "setup": ["source ~/keys"]})
     checks.checked_config([*babble(tmp_path, tiny("qwen3")), *teacher], described, dry_run=False)
     assert "OPENAI_API_KEY is unset here" in capsys.readouterr().err

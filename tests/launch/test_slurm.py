@@ -320,6 +320,21 @@ def test_a_smoke_test_with_too_few_cores_fails_at_once(slurm, recorded):
     assert "too few cores: it got 1, and needs 2" in output and "exclusive: true" in output
 
 
+@pytest.mark.extended
+def test_a_smoke_test_that_reaches_its_time_limit_gives_the_verdict_so_far(slurm, recorded):
+    slow = ["export PYTHONPATH=" + str(slurm.home)]
+    stall = """
+import os, sys, time
+if "megatron_alive.actor" in sys.orig_argv[:4]:
+    os.system("scancel --signal=TERM $SLURM_JOB_ID")  # as Slurm does near the limit
+    time.sleep(99)
+"""
+    (slurm.home / "sitecustomize.py").write_text(stall)
+    outcomes, output, _ = smoke(slurm, *recorded, status=1, setup=slow)
+    (slurm.home / "sitecustomize.py").unlink()
+    assert failed(outcomes) == ["tiny update"] and outcomes["collective"] == "ok" and "raise smoke_time" in output
+
+
 NO_TASK = ["prompts.constructor.pattern=(never)"]
 # These servers turn a head's dimensions at other rates than the trainer.
 OTHER_ROPE = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}})
@@ -336,7 +351,7 @@ WRONG_GAP = [f"rollout.arguments={json.dumps(['--hf-overrides', OTHER_ROPE])}"]
 )
 def test_a_smoke_test_with_real_servers_fails_for_the_right_reason(slurm, tiny, tmp_path, fault, point, remedy):
     settings = *babble(tmp_path, tiny("qwen3", babbles=True)), f"run.dir={tmp_path / 'run'}", *fault
-    secrets = {"environment": {"PROXY": "http://me:hunter2@proxy"}}
+    secrets = {"environment": {"PROXY": "http://hunter2"}}
     outcomes, output, report = smoke(slurm, *settings, "teacher.options={user: hunter2}", status=1, **secrets)
     assert failed(outcomes) == [point] and remedy in " ".join(output.split())
     assert "servers: attention CPU_ATTN" in output and "vllm 0." in output

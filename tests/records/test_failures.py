@@ -74,3 +74,8 @@ def test_one_step_is_enough_to_warn_of_divergence(name, change):
     good, bad = [HEALTHY] * 5, [HEALTHY | change]
     assert failures(good + bad).keys() == failures(good + bad * 5).keys() == {name}
     assert failures(bad + good) == {}
+
+
+def test_a_step_whose_weights_diverged_is_named():
+    found = failures([{"step": 1}, {"step": 2, "diverged": 1}], Sizes(tasks=8, solutions=16, solver_tokens=2048))
+    assert "The weights diverged in step 2" in found["diverged"]

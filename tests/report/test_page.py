@@ -338,6 +338,8 @@ def test_a_run_before_its_first_step_and_folders_that_are_no_run(alive, tmp_path
     assert alive("report", tmp_path)[0] == 0
     assert "nothing to draw yet" in (tmp_path / "report.html").read_text()
     assert "is not replaced" in alive("report", tmp_path, "--out", tmp_path / "config.yaml")[2]
+    (tmp_path / "index.html").write_text("<!doctype html><title>My site</title>")
+    assert "is not replaced" in alive("report", tmp_path, "--out", tmp_path / "index.html")[2]
 
 
 @pytest.mark.parametrize(("runs", "steps", "tasks"), [(1, [1, 14, 30], 8), (2, [30], 8), (6, [30], 4)])

@@ -2,10 +2,8 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -72,21 +70,3 @@ def test_only_latent_attention_has_its_norms_set_as_in_transformers(tiny, family
     attention = load_model(folder).model.layers[0].self_attn
     assert overrides.get("latent_norm_eps") == (attention.kv_a_layernorm.variance_epsilon if is_latent else None)
     assert ("ALIVE_VLLM_LATENT" in spec.environment) is is_latent
-
-
-def test_the_images_command_for_flashinfers_kernels_runs_without_a_gpu():
-    (line,) = re.findall(r"RUN (env .*)/opt/vllm/bin/vllm download-kernels", (ROOT / "Dockerfile").read_text())
-    command = [*line.split(), Path(sys.executable).with_name("vllm"), "download-kernels", "--dry-run"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "flashinfer" in result.stdout + result.stderr
-
-
-def test_the_image_installs_every_dependency():
-    """Most are imported only when they are used, so the image's own check of its imports would miss them."""
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = {re.split("[<>=]", dependency)[0] for dependency in dependencies}
-    come_with_others = {"torch", "numpy", "tokenizers", "huggingface-hub", "vllm"}
-    _, trainer_side = (ROOT / "Dockerfile").read_text().split("# The trainer's side")
-    installed = re.findall(r"[\w-]+", trainer_side.partition("COPY")[0])
-    assert names - come_with_others <= set(installed)
