@@ -341,7 +341,8 @@ class PromptsConfig(Section):
     chat template's own default applies. Benchmarks do not get it.
     """
     thinking: bool | None = None
-    """The value passed to the chat template as `enable_thinking`. If unset, the template's own default applies."""
+    """Turns thinking on or off, by [the chat template's switch](prompts.md#thinking). If unset, the template's own
+    default applies."""
     constructor: ConstructorConfig = ConstructorConfig()
     solver: SolverConfig = SolverConfig()
     reviewer: ReviewerConfig = ReviewerConfig()

@@ -12,7 +12,7 @@ from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import EndpointConfig
 from megatron_alive.rollout.endpoint import Endpoint, EndpointRefusal
 from megatron_alive.rollout.replies import Replies, Reply
-from megatron_alive.selfplay.parsing import strip_thinking
+from megatron_alive.text.thinking import strip_thinking
 
 
 def probe_endpoint(name: str, settings: EndpointConfig, stop: Stop) -> None:

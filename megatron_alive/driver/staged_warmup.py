@@ -17,12 +17,13 @@ from megatron_alive.objective.samples import Sample
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.endpoint import Endpoint, request_for
 from megatron_alive.rollout.replies import Replies, Reply, reply_key
-from megatron_alive.selfplay.parsing import read_review, strip_thinking
+from megatron_alive.selfplay.parsing import read_review
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.reviewing import reviewed_text
 from megatron_alive.selfplay.sampler import DOCUMENT, Place, as_response
 from megatron_alive.selfplay.teacher_checks import ReviewMonitor, check_distilled
 from megatron_alive.text.templates import as_message
+from megatron_alive.text.thinking import strip_thinking
 
 
 @dataclass(frozen=True)

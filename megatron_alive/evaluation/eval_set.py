@@ -17,8 +17,8 @@ from megatron_alive.evaluation.benchmarks import BENCHMARKS, ParsedRow
 from megatron_alive.evaluation.judges import Judge, usual_judge
 from megatron_alive.evaluation.prompting import QuestionPrompts, Turn, usual_template
 from megatron_alive.objective.samples import Ids
-from megatron_alive.selfplay.parsing import strip_thinking
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.thinking import strip_thinking
 
 # How base models begin a question of their own, whose answer would then be the last.
 NEXT_QUESTION = ("\nQuestion:", "\nQ:", "[Question]", "\nProblem:", "Human:", "\nUser:")

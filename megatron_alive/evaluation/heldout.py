@@ -17,8 +17,9 @@ from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay import constructors
 from megatron_alive.selfplay.masking import Masked, Masker
 from megatron_alive.selfplay.matchers import built_in, load_matcher
-from megatron_alive.selfplay.parsing import read_last, strip_thinking
+from megatron_alive.selfplay.parsing import read_last
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.thinking import strip_thinking
 
 # Some spans make no task, or repeat another, so this many are tried for each that is wanted.
 TRIES = 4

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from megatron_alive.base.errors import PluginError
-from megatron_alive.base.plugins import check_signature, load_plugin
+from megatron_alive.base.plugins import call_plugin, check_signature, load_plugin
 from megatron_alive.evaluation import answers, letters, numbers
 from megatron_alive.evaluation.benchmarks import ANSWER_WANTED, BENCHMARKS, LETTER_WANTED
 from megatron_alive.evaluation.references import judge_for
@@ -94,12 +94,7 @@ def load_judge(name: str) -> Judge:
 
     async def matches(answer: str, reference: str) -> bool:
         given = f"the answer {answer!r:.200} and the target {reference!r:.200}"
-        try:
-            verdict = function(answer, reference)
-            if inspect.isawaitable(verdict):
-                verdict = await verdict
-        except Exception as error:
-            raise PluginError(f"The judge {name} raised {type(error).__name__}: {error}, for {given}.") from None
+        verdict = await call_plugin(f"The judge {name}", function, answer, reference)
         if not isinstance(verdict, bool | np.bool_):  # A score of -1.0, or the text "no", would count as right.
             raise PluginError(f"The judge {name} must return True or False, but returned {verdict!r:.80} for {given}.")
         return bool(verdict)

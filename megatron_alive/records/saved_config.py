@@ -69,7 +69,11 @@ def write_config(folder: RunFolder, config: Config, fingerprints: dict[str, str]
     # A benchmark that is left out now has its scores in the folder still, and may come back.
     benchmarks = _saved_fingerprints(_settings_of_begun_run(folder)).items()
     fingerprints = {name: value for name, value in benchmarks if name.startswith(BENCHMARK)} | fingerprints
-    provenance = {"packages": package_versions(), "commit": source_commit(), "fingerprints": fingerprints}
+    provenance: dict[str, Any] = {
+        "packages": package_versions(),
+        "commit": source_commit(),
+        "fingerprints": fingerprints,
+    }
     provenance |= {"reading": READING} | _origin(folder, parent)
     content = {"format_version": RUN_FORMAT, "written_by": provenance, **_resolved(config)}
     write_atomically(folder.config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import regex
 
 from megatron_alive.base.errors import PluginError
-from megatron_alive.text.thinking import strip_thinking as strip_thinking
 
 PATTERN_SECONDS = 10  # for one search of one text
 # This uses `re`, because `regex` knows newer digits than `float` does.

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.selfplay import parsing
-from megatron_alive.selfplay.parsing import Review, read_last, read_review, strip_thinking
+from megatron_alive.selfplay.parsing import Review, read_last, read_review
 from megatron_alive.text.default_prompts import tagged
+from megatron_alive.text.thinking import strip_thinking
 
 
 def review(text, reviewed="", cut_off=False):

@@ -5,8 +5,8 @@ import pytest
 from megatron_alive import Document
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import PromptsConfig
-from megatron_alive.selfplay.parsing import strip_thinking
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.thinking import strip_thinking
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.support.models import CHAT_TEMPLATE, save_tokenizer
 

@@ -4,13 +4,17 @@ from collections.abc import Callable
 
 import regex
 
+from megatron_alive.corpus.columns import nested
 from megatron_alive.evaluation import questbench
 from megatron_alive.evaluation.benchmarks import BENCHMARKS
 from megatron_alive.selfplay.masking import Masker
-from megatron_alive.selfplay.parsing import read_last, read_review, strip_thinking
+from megatron_alive.selfplay.parsing import read_last, read_review
 from megatron_alive.text import templates
+from megatron_alive.text.boxes import final_answer
 from megatron_alive.text.default_prompts import tagged
 from megatron_alive.text.matching import exact_match
+from megatron_alive.text.quantities import with_scales
+from megatron_alive.text.thinking import strip_thinking
 from megatron_alive.text.words import WORD
 from tools.bench.growth_files import Case, Work
 
@@ -58,6 +62,10 @@ def nested_delimiters(size: int) -> Work:
 
 
 INPUTS = {
+    "answer: a list as text": on(nested, "'tin' ", before="[", after="]"),
+    "solution: a long closing heading": on(final_answer, "\\a{a ", before="#### "),
+    "answer: digits before no scale": on(with_scales, "1,111"),
+    "thinking: unfinished markers": on(strip_thinking, "<|begin_of_"),
     "answer: #### then spaces": on(number, " ", before="####", after="x"),
     "answer: lines of spaces and hashes": on(number, " #*"),
     "answer: unclosed boxes": on(number, "\\boxed{"),
