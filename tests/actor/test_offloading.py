@@ -82,12 +82,14 @@ def test_an_offloaded_rank_keeps_only_its_weights_and_its_bucket(tiny, tmp_path,
     config = actor_config(model, "model.dtype=bfloat16", "actor.replay_routing=sampler", *settings)
     no_servers = Destination((), 0, "ipc", 2**16, tmp_path, 60, are_waking=True)
     with ranks(config, simulated_gpu=True, prepare=list_live_tensors) as actor:
-        for step in (1, 2):
+        # The second share would not fit, but by then the ranks have seen that these servers take nothing.
+        for step, servers_share in enumerate((0.5, 0.99), start=1):
             actor.ranks.reload()
             actor.train(samples, step)
             actor.ranks.offload(keep_weights=True)
             actor.ranks.publish(no_servers, str(step))
-            assert actor.ranks.make_room(0.5)
+            assert actor.ranks.make_room(servers_share)
+            actor.ranks.measure_servers()
         for tensors in actor.ranks._connections.call("live_tensors"):
             assert tensors and not [(size, shape) for size, shape in tensors if size > CONSTANT_BYTES]
 

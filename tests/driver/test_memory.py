@@ -120,6 +120,7 @@ def test_when_no_more_can_be_recomputed_the_error_names_the_remedies(
     assert output.count("Restarting the run's processes") == restarts
 
 
+@pytest.mark.gpu_path
 def test_with_nothing_left_to_recompute_the_rows_are_halved(replay, tmp_path, monkeypatch):
     settings = "actor.recompute=auto", "actor.row_tokens=80", "run.steps=3", "optimizer.epsilon=1e-5", *TWO_UPDATES
     replay(*settings, "run.dir=unbroken")
