@@ -42,11 +42,17 @@ async def blocks_the_loop():
     threading.Event().wait()
 
 
+async def waits_for_a_thread():
+    await asyncio.to_thread(threading.Event().wait)
+
+
 def a_steps_calls(function):
     return asyncio.run(gather_all(call_plugin("The reward", function) for _ in range(50)))
 
 
-@pytest.mark.parametrize("function", [sleeps, backtracks, swallows_everything, waits, blocks_the_loop])
+@pytest.mark.parametrize(
+    "function", [sleeps, backtracks, swallows_everything, waits, blocks_the_loop, waits_for_a_thread]
+)
 def test_a_function_that_hangs_is_ended_and_named(monkeypatch, function):
     monkeypatch.setattr(WATCHDOG, "seconds", 0.1)
     with pytest.raises(PluginError, match=r"The reward has not returned in 0.1 s \(run.function_seconds\)"):

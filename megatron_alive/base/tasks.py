@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 POLL_SECONDS = 0.25
@@ -61,14 +63,30 @@ async def in_thread[Result](function: Callable[..., Result], *arguments: object)
 
     `asyncio.to_thread` would hold up a second Ctrl-C until the call ends.
     """
+    return await asyncio.wrap_future(_in_daemon_thread(partial(function, *arguments), nullcontext()))
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """Runs as many calls at once as Python's pool does, but neither a closing loop nor Python's exit waits for them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._slots = threading.Semaphore(self._max_workers)
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        return _in_daemon_thread(partial(function, *arguments, **options), self._slots)
+
+
+def _in_daemon_thread[Result](function: Callable[[], Result], slot: AbstractContextManager[object]) -> Future[Result]:
     outcome: Future[Result] = Future()
 
     def call() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(function(*arguments))
-            except BaseException as error:
-                outcome.set_exception(error)
+        with slot:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(function())
+                except BaseException as error:
+                    outcome.set_exception(error)
 
     threading.Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return outcome

@@ -19,6 +19,7 @@ from types import FrameType
 from typing import Any
 
 from megatron_alive.base.errors import Interrupted
+from megatron_alive.base.tasks import DaemonThreads
 
 SIGNAL = signal.SIGVTALRM  # SIGALRM is left to the function, whose own time limits often use it.
 POLL_SECONDS = 0.25
@@ -42,11 +43,15 @@ class Watchdog:
         self._calls = 0
         self._ignored_cuts = 0
         self._has_started = False
-        self._hung_loop: asyncio.AbstractEventLoop | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._has_hung = False  # in that loop
 
     async def call(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Outcome:
         """Calls a function, which may be async. If that is overdue, or the run is to stop, the error is CutShort."""
         self._start()
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._has_hung = loop, False
+            loop.set_default_executor(DaemonThreads())  # A function may hang in `asyncio.to_thread`, too.
         # In a task of its own, a CancelledError that the function leaks cannot pass for ours.
         task = asyncio.ensure_future(self._run(function, arguments))
         try:
@@ -60,7 +65,7 @@ class Watchdog:
 
     async def _run(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Outcome:
         # A step's calls are all queued already, and each would hang in turn.
-        if self._stop_is_due() or self._hung_loop is asyncio.get_running_loop():
+        if self._stop_is_due() or self._has_hung:
             return Outcome(error=CutShort())
         self._note_progress()
         self._count_calls(+1)
@@ -69,8 +74,7 @@ class Watchdog:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if isinstance(error, CutShort):
-                self._hung_loop = asyncio.get_running_loop()
+            self._has_hung |= isinstance(error, CutShort)
             return Outcome(error=error)
         finally:
             self._note_progress()

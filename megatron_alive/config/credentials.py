@@ -34,6 +34,10 @@ KEY_SHAPE = re.compile(
 )
 VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
 SECRET_VARIABLE = re.compile(rf"{KEY_VARIABLE}|\w*(API_KEY|ACCESS_KEY|_TOKEN|_SECRET|PASSWORD)")
+# An address whose login is a variable's, or is a user of SSH.
+NOT_WRITTEN_OUT = re.compile(r"://[^\s/@]*[$`][^\s@]*@|ssh://[\w.-]+@")
+# A name that is given a variable, a command's output, a path, a switch or a placeholder.
+HARMLESS_ASSIGNMENT = re.compile(r"""[\w-]++[= ]["']?(?:[$`/~]|\./|(?i:0|1|empty|none)\b(?![.\w-]))""")
 SHORTEST_KEY = 16  # A shorter value of a variable, such as `none`, may be in a setting by chance.
 
 
@@ -59,6 +63,12 @@ def holds_secret(key: str, value: object) -> bool:
 def secret_in(value: object) -> str | None:
     """Describes the secret in a value that any program might read, such as `--token=abc`, if there is one."""
     return _secret_in_texts(value, _keys_in_environment()) or _named_secret(value)
+
+
+def secret_in_shell(line: str) -> str | None:
+    """Describes a secret that a line of shell spells out. What it takes from a variable or a command is not saved."""
+    written = NOT_WRITTEN_OUT.sub("", line)
+    return _secret_in_texts(written, _keys_in_environment()) or _named_secret(HARMLESS_ASSIGNMENT.sub("", written))
 
 
 def _advice(key: str) -> str:

@@ -28,7 +28,7 @@ _ABOUT_A_PART = re.compile(r"type|index|(?:\w+_)?id|cache_control|annotations|lo
 _ABOUT_A_TURN = re.compile(
     rf"{_ABOUT_A_PART.pattern}|role|from|name|author|model|channel|recipient|weight|loss_mask|status|finish_reason"
     r"|meta(?:data)?|usage|time(?:stamp)?|created(?:_\w+)?|lang(?:uage)?|country|state|hashed_ip|header"
-    r"|(?:remark|note|comment|tag|label|rating)s?|source|category"
+    r"|(?:remark|note|comment|tag|label|rating)s?|source|category|uuid|date|mask|markdown"
 )
 
 

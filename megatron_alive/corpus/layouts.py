@@ -24,6 +24,7 @@ from megatron_alive.corpus.questions import (
     first_present,
     is_filled,
     paragraphs,
+    question_part,
     read_question,
     shows_values,
     stored_answers,
@@ -55,7 +56,7 @@ class Layout:
 
 def _group(record: Record, columns: Iterable[str], question: str = "") -> str:
     """Returns a hash of the passage that these columns hold, or else of the question, or else an empty string."""
-    passages = (as_text(record, column) for column in SHARED if column in columns)
+    passages = (question_part(record, column) for column in SHARED if column in columns)
     # A few words, such as "N/A", only fill the column.
     return _hashed(next((passage for passage in passages if not is_scrap(passage)), question))
 
@@ -112,7 +113,14 @@ def _with_options(
     record: Record, columns: tuple[str, ...], asked: Asked, stored: object, answer: str
 ) -> tuple[Asked, str]:
     """Returns the question with its options, and the answer. An option's index or label becomes its letter."""
-    options = read_options(record, columns)
+    try:
+        options = read_options(record, columns)
+    except ValueError:
+        if len(columns) == 1 and isinstance(listed := value_at(record, columns[0]), str):
+            return asked.with_options(listed.strip()), answer
+        if answer:
+            raise
+        return asked, answer  # With no answer to choose, such a column is no question's, as an API's `choices`.
     stored = answer if isinstance(stored, list) else stored
     if options is None or shows_values(asked, columns, options, stored):
         return asked, answer

@@ -1,5 +1,6 @@
 """Reads a record's question and its right answers, for training and for evaluation alike."""
 
+import json
 import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -19,10 +20,15 @@ GROUND_TRUTH = "reward_model.ground_truth"
 QUESTIONS = ("prompt", "question", "problem", *CHATS, "instruction", "query", "input")
 ANSWERS = (GROUND_TRUTH, "answer", "final_answer", "ground_truth", "target", "answers", "answer_key", "answerkey")
 PASSAGES = ("context", "passage", "paragraph", "article", "story", "document", "body", "content", "text")
-# The columns that make up a question, in the order in which they are joined.
-QUESTION_PARTS = (*PASSAGES, "instruction", "prompt", "question", "problem", "query", "input")
+# The columns that make up a question, in the order in which they are joined. A `query` beside another
+# question may be its solution in SQL.
+QUESTION_PARTS = (*PASSAGES, "instruction", "prompt", "question", "problem", "input")
 # These may also hold the whole record written out, with its answer.
 _MAY_BE_WHOLE = ("document", "body", "content", "text")
+# The first column of a series whose name does not say that it holds options.
+_MAY_BE_VALUES = re.compile(r"a|(?:op|ans|answer)[_.]?\d")
+_NUMBER = re.compile(r"-?[\d.]+")
+MOST_OPERANDS = 3  # as a quadratic's a, b and c
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,13 @@ class Asked:
     is_chat: bool
     columns: tuple[str, ...]  # those that it was read from
 
-    def with_options(self, options: Options) -> "Asked":
-        """Lists the options below the user's last turn."""
+    def with_options(self, options: Options | str) -> "Asked":
+        """Lists the options below the user's last turn. A text lists them itself."""
         turns = list(self.turns)
         if places := [place for place, turn in enumerate(turns) if turn.label == USER]:
-            turns[places[-1]] = Turn(USER, options.below(turns[places[-1]].text))
+            question = turns[places[-1]].text
+            listed = paragraphs([question, options]) if isinstance(options, str) else options.below(question)
+            turns[places[-1]] = Turn(USER, listed)
         return replace(self, turns=turns)
 
 
@@ -98,8 +106,10 @@ def read_question(record: Record, source: str, beside: Container[str], as_prompt
     value = nested(value_at(record, source))
     if source in CHATS or is_chat(value):
         return _chat(record, source, read_turns(value, source, as_prompt), beside)
-    own = _part(record, source)
-    texts = {column: _part(record, column) for column in QUESTION_PARTS if column in beside and column in record}
+    own = question_part(record, source)
+    texts = {
+        column: question_part(record, column) for column in QUESTION_PARTS if column in beside and column in record
+    }
     texts = {column: text for column, text in texts.items() if column == source or _adds(column, text, own, own)}
     texts[source] = own
     text = paragraphs(texts.values()) if own else ""
@@ -112,23 +122,32 @@ def _chat(record: Record, column: str, turns: list[Turn], beside: Container[str]
     if first is None:
         return Asked(turns, True, (column,))
     whole, question = transcript(turns), turns[first]
-    texts = {name: _part(record, name) for name in PASSAGES if name in beside and name in record}
+    texts = {name: question_part(record, name) for name in PASSAGES if name in beside and name in record}
     texts = {name: text for name, text in texts.items() if _adds(name, text, question.text, whole)}
     turns[first] = Turn(question.label, paragraphs([*texts.values(), question.text]))
     return Asked(turns, True, (*texts, column))
 
 
-def _part(record: Record, column: str) -> str:
+def question_part(record: Record, column: str) -> str:
     """Returns a part of a question. A table may hold a list of its paragraphs as text."""
     value = nested(value_at(record, column))
+    if column in ("input", "document") and _is_structured(value_at(record, column)):
+        return json.dumps(value, ensure_ascii=False, default=str)
     is_list = column in PASSAGES and isinstance(value, list) and all(isinstance(item, str) for item in value)
     return as_text({column: value} if is_list else record, column).strip()
+
+
+def _is_structured(value: Any) -> bool:
+    """Tells whether a value is an object, or a list that is neither a chat nor of texts."""
+    if isinstance(value, list):
+        return not is_chat(value) and not all(isinstance(item, str) for item in value)
+    return isinstance(value, dict)
 
 
 def _adds(column: str, text: str, question: str, whole: str) -> bool:
     """Tells whether a column says what the question does not."""
     is_material = column in PASSAGES or column == "input"
-    if not text or (text.isdecimal() and not is_material):  # It only numbers the question.
+    if not text or (text.isdecimal() and column != "input"):  # It only numbers the question or its passage.
         return False
     if column in _MAY_BE_WHOLE and _repeats(text, question):
         return False
@@ -141,10 +160,12 @@ def _repeats(text: str, part: str) -> bool:
 
 
 def shows_values(asked: Asked, columns: tuple[str, ...], options: Options, answer: Any) -> bool:
-    """Tells columns such as a and b that hold the numbers of a question from those that hold its options."""
-    if len(columns) < 2 or columns[0] != "a" or "loose letter" in options.readings(answer):
+    """Tells columns such as a and b, or op1 and op2, that hold a question's values from those that hold its options."""
+    readings = options.readings(answer)
+    if len(columns) < 2 or not _MAY_BE_VALUES.fullmatch(columns[0]) or "loose letter" in readings:
         return False
-    return all(_repeats(transcript(asked.turns), text) for text in options.texts)
+    are_few_numbers = len(columns) <= MOST_OPERANDS and all(map(_NUMBER.fullmatch, options.texts))
+    return not readings or are_few_numbers or all(_repeats(transcript(asked.turns), text) for text in options.texts)
 
 
 def stored_answers(record: Record, column: str) -> list[Any]:
@@ -157,8 +178,9 @@ def stored_answers(record: Record, column: str) -> list[Any]:
         return [stored]
     if value and all(isinstance(item, dict) and "text" in item for item in value):
         return [item["text"] for item in value]
-    # As text, [1, 2] is an interval or a vector, and [] may be what a program prints.
-    is_list = not isinstance(stored, str) or len(value) == 1 or {type(item) for item in value} == {str}
+    # As text, [1, 2] is an interval or a vector, and [] or [5] may be what a program prints.
+    is_wrapped = len(value) == 1 and column != "answer"
+    is_list = not isinstance(stored, str) or is_wrapped or {type(item) for item in value} == {str}
     return value if is_list else [stored]
 
 

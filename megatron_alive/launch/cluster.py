@@ -9,7 +9,7 @@ import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
 from megatron_alive.base.errors import UserError, collecting
-from megatron_alive.config.credentials import secret_in
+from megatron_alive.config.credentials import secret_in, secret_in_shell
 from megatron_alive.config.recipes import own_or_shipped, suggestion, validation_problems
 from megatron_alive.config.run_models import RunModel, run_models, served_model
 from megatron_alive.config.schema import Config, Count, Section, Whole
@@ -222,8 +222,7 @@ def _broken_rules(cluster: Cluster) -> Iterator[str]:
         elif dashed in SHAPE_OPTIONS and (dashed, given) != ("ntasks-per-node", "1"):  # The launch sets that too.
             yield f"sbatch: {option} cannot be set. The job's shape follows from the recipe and from gpus_per_node."
     for number, line in enumerate(cluster.setup, start=1):
-        is_literal = "$" not in line and "`" not in line
-        if is_literal and (secret := secret_in(line)):
+        if secret := secret_in_shell(line):
             yield f"setup: line {number} holds {secret}, and would be saved. Read that from a file, with `$(cat FILE)`."
     yield from setup_problems(cluster.setup)
     yield from _srun_problems(cluster)

@@ -8,10 +8,10 @@ from decimal import Decimal
 import regex
 
 _SCALES = {
-    "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "mn": 10**6, "crore": 10**7,
-    "billion": 10**9, "bn": 10**9, "trillion": 10**12, "quadrillion": 10**15, "万": 10**4, "亿": 10**8,
+    "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7,
+    "billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "万": 10**4, "亿": 10**8,
 }  # fmt: skip
-_SCALE = rf"(?i:(?P<scale>{'|'.join(_SCALES)})s?(?![a-z]))"
+_SCALE = rf"(?i:(?P<scale>{'|'.join(_SCALES)})s?(?![a-z]|-[a-z]))"
 _TEXT = r"\\(?:text[a-z]*+|math(?:rm|it|bf)|mbox) ?\{"
 _GAP = r"(?:[ ~]|\\[ ,;:!])*+"
 _SCALED = regex.compile(
@@ -156,6 +156,8 @@ def _value_words(formula: str) -> list[str]:
 
 def _is_reordered(answer: str, reference: str) -> bool:
     """Tells whether a name in capitals, or a whole answer in letters, is the other's letters in another order."""
+    if any(regex.search(r"[=+*/^]|\\[dt]?frac|\\cdot|\\sqrt", formula) for formula in (answer, reference)):
+        return False  # In an expression, as in V = IR, capitals are factors.
     given, wanted = set(_NAME.findall(answer)), set(_NAME.findall(reference))
     pairs = [(first, second) for first in given - wanted for second in wanted - given]
     first, second = (_unstyled(formula).replace(" ", "") for formula in (answer, reference))

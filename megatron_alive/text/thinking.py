@@ -37,12 +37,18 @@ def strip_thinking(output: str, starts_in_thought: bool = False) -> str:
     kept: list[str] = []
     is_thinking, position = starts_in_thought, 0
     for marker in _MARKER.finditer(output):
+        if marker[0].startswith("Here is") and not _is_granites(output):  # Any model may write one of the two.
+            continue
         if not is_thinking and marker["opening"]:
             kept.append(output[position : marker.start()])
         elif not is_thinking:
             kept.clear()
         is_thinking, position = bool(marker["opening"]), marker.end()
     return "".join(kept if is_thinking else [*kept, output[position:]])
+
+
+def _is_granites(output: str) -> bool:
+    return output.lstrip().startswith("Here is my thought process:") and "Here is my response:" in output
 
 
 def mentions_thinking(text: str) -> bool:

@@ -40,3 +40,8 @@ def test_the_wait_for_the_judge_to_start_has_a_bound(monkeypatch):
     monkeypatch.setattr(formulas, "START_SECONDS", 0)
     with pytest.raises(RunError, match="took over 0 seconds"):
         formulas._Judge()("2+3", "5")
+
+
+@pytest.mark.parametrize(("answer", "reference"), [("m^2+2mn+n^2", "(m+n)^2"), ("an+bn", "(a+b)n"), ("V=RI", "V=IR")])
+def test_letters_that_are_factors_are_no_words(answer, reference):
+    assert formulas.same_formula(answer, reference)

@@ -57,11 +57,29 @@ def scored(tmp_path):
         ({"question": WHICH, "choices": {"text": ["iron", "cork"], "label": [1, 2]}, "answerKey": "2"}, LISTED, "B"),
         ({"question": WHICH, "options": {"A": "iron", "B": "cork"}, "answer": "B"}, LISTED, "B"),
         ({"question": "What is 3 times 1?", "a": 3, "b": 1, "answer": 3}, "What is 3 times 1?", "3"),
+        ({"question": "Solve x + 2 = 3.", "a": 1, "b": 2, "answer": 1}, "Solve x + 2 = 3.", "1"),
+        ({"question": "Six sevens?", "a": 6, "b": 7, "answer": 42}, "Six sevens?", "42"),
+        ({"question": "3 + 4 * 2?", "op1": "+", "op2": "*", "answer": 11}, "3 + 4 * 2?", "11"),
+        ({"question": "What prints?", "answer": "[5]"}, "What prints?", "[5]"),
+        ({"question": "How many?", "query": "SELECT count(*) FROM t", "paragraph": 3, "answer": "6"}, "How many?", "6"),
     ],
 )  # fmt: skip
 def test_a_record_has_the_same_question_and_answer_for_both(trained, scored, suffix, row, question, answer):
     (document,), (asked,) = trained([row], suffix), scored([row], suffix).questions
     assert (document.question, document.answer) == (asked.text, asked.references[0]) == (question, answer)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"question": WHICH, "options": "a ) iron , b ) cork", "answer": "b"}, f"{WHICH}\n\na ) iron , b ) cork\n\nb"),
+        ({"prompt": WHICH, "response": "Cork.", "choices": [{"index": 0}]}, f"{WHICH}\n\nCork."),
+        ({"question": "Add these.", "input": [6, 7], "answer": "13"}, "Add these.\n\n[6, 7]\n\n13"),
+        ({"messages": [user(WHICH, uuid="7-a"), {"role": "assistant", "content": "Cork."}]}, f"{WHICH}\n\nCork."),
+    ],
+)
+def test_training_takes_columns_in_other_forms(trained, row, text):
+    assert [document.text for document in trained([row])] == [text]
 
 
 def test_every_answer_of_a_list_in_a_text_is_right(scored):

@@ -29,6 +29,7 @@ APPTAINER = {"container_runtime": "apptainer", "container_image": "/i.sif"}
         ("environment: {HF_TOKEN: hunter2}", "a line of setup read it from a file"),
         ("environment: {https_proxy: 'http://me:hunter2@proxy'}", "a line of setup read it from a file"),
         ("setup: ['export HF_TOKEN=hunter2']", "line 1 holds a value for HF_TOKEN"),
+        ("setup: ['export HF_HOME=$SCRATCH/hf HF_TOKEN=hunter2']", "line 1 holds a value for HF_TOKEN"),
         ("setup: ['export A=\"hunter2']", "setup is not valid bash: line 1"),
         ("setup: [':', 'fi hunter2']", "setup is not valid bash: line 2"),
         ("setup: [echo a: hunter2]", "item 1 needs quotes"),
@@ -175,3 +176,18 @@ def test_a_local_job_ends_when_its_setup_fails(tmp_path):
     script = stage(Submission(load_config("quickstart"), local, smoke=False), tmp_path)["script"]
     assert subprocess.run(["bash", "-c", script]).returncode == 2
     assert "Line 2 of the cluster file's setup" in (tmp_path / "given-up").read_text()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export GOOGLE_APPLICATION_CREDENTIALS=/home/me/gcp.json",
+        "export HF_HUB_DISABLE_IMPLICIT_TOKEN=1 OPENAI_API_KEY=EMPTY",
+        "pip install git+ssh://git@example.org/me/rewards",
+        'WANDB_API_KEY="$(cat ~/.key)" && export WANDB_API_KEY',
+        "export https_proxy=http://$USER:$(cat ~/.password)@proxy:3128",
+        "huggingface-cli login --token $HF_TOKEN",
+    ],
+)
+def test_a_line_that_spells_out_no_secret_is_taken(line):
+    assert parse_cluster({"account": "a", "setup": [line]}).setup == (line,)

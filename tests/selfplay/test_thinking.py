@@ -89,3 +89,8 @@ def test_examples_take_the_tasks_mask(prompts_under, role):
     prompts = prompts_under(CHAT_TEMPLATE, **{role: {"template": "{query}", "examples": [example]}})
     text = prompts.tokenizer.decode(prompts.build(role, query="Fire is ___.", mask="___"))
     assert "Ice is ___." in text and "So ___ is cold." in text and "MASK" not in text
+
+
+def test_a_phrase_that_one_family_uses_as_a_marker_is_plain_words_alone():
+    reply = "Here is my thought process:\nSix sevens are 42."
+    assert strip_thinking(reply) == reply
