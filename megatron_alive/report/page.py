@@ -100,7 +100,8 @@ def write_episodes_page(
 
 def check_page_path(out: Path) -> None:
     """Refuses a path at which a page would replace anything but an earlier page of ours."""
-    if out.is_dir() or (out.exists() and not _is_empty_or_our_page(out)):
+    is_html = out.suffix.lower() in (".html", ".htm")
+    if out.is_dir() or (out.exists() and not (is_html and _is_empty_or_our_page(out))):
         raise UserError(f"{out} exists and is no page of ours, so it is not replaced. Name another file.")
 
 

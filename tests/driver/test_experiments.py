@@ -846,7 +846,7 @@ def test_a_reviewer_that_can_judge_earns_trust_which_a_resume_keeps(train, api, 
     first, second = step(1).metrics, step(2).metrics
     assert (first["reviewer/trust"], first["trained/fcp"], first["reviewer/concordance"]) == (0, 0, 1)
     checked = first["reviewer/checked"]
-    assert second["reviewer/trust"] == pytest.approx(2 * checked / (checked + 1.96**2) - 1)
+    assert second["reviewer/trust"] == pytest.approx(2 * checked / (checked + 1.959964**2) - 1)
     assert first["rate/reviewed"] < second["rate/reviewed"] < 1 and second["trained/fcp"] > 0
     steps = [step(number).samples for number in (1, 2)]
     plain, _ = reference.train(tiny("qwen3", babbles=True), steps, "gspo", 3e-4, 4e-4, 2, 1e-3, 1e-5)

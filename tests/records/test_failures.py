@@ -77,5 +77,5 @@ def test_one_step_is_enough_to_warn_of_divergence(name, change):
 
 
 def test_a_step_whose_weights_diverged_is_named():
-    found = failures([{"step": 1}, {"step": 2, "diverged": 1}], Sizes(tasks=8, solutions=16, solver_tokens=2048))
+    found = failures([{"step": 1}, {"step": 2, "diverged": 1}])
     assert "The weights diverged in step 2" in found["diverged"]
