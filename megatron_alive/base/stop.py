@@ -29,6 +29,7 @@ class Stop:
     def __init__(self, ends_at: float | None = None, checkpoint_bytes: int = 0) -> None:
         self._ends_at = ends_at
         self._signal = 0  # the last one received, or 0
+        self.is_impatient = False  # after a second Ctrl-C, which does not wait for a save
         self._is_late = False  # It stays so, even if a save then turns out faster than expected.
         # The run replaces these two estimates as it measures them.
         self.save_seconds = checkpoint_bytes / ASSUMED_DISK_RATE
@@ -49,6 +50,7 @@ class Stop:
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         if number == self._signal == signal.SIGINT:
+            self.is_impatient = True
             raise KeyboardInterrupt
         if not self._signal:
             hurry = " A second Ctrl-C does not wait." if number == signal.SIGINT else ""

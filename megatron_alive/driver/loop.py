@@ -1,6 +1,5 @@
 """The training loop. Whenever it awaits, `rollouts` goes on playing the steps that have started."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -49,10 +48,9 @@ class Loop:
         try:
             yield
         except BaseException as error:
-            progress, task = self.rollouts.progress, asyncio.current_task()
-            # A second Ctrl-C does not wait. asyncio passes it on by cancelling this task.
-            is_impatient = isinstance(error, KeyboardInterrupt) or bool(task and task.cancelling())
-            if self.saves_at_any_end and self.policies.can_save and not (is_impatient or isinstance(error, RankError)):
+            progress = self.rollouts.progress
+            can_save = self.policies.can_save and not isinstance(error, RankError)
+            if self.saves_at_any_end and can_save and not self.stop.is_impatient:
                 if isinstance(error, Interrupted):
                     say(f"Saving step {progress.step} and stopping: {error}.")
                 try:

@@ -84,6 +84,20 @@ def test_a_failure_at_each_point_where_the_loop_waits_loses_no_step(replay, aliv
     assert_same_bits(Path("unbroken/hf"), RUN / "hf")
 
 
+def test_a_second_ctrl_c_does_not_wait_for_a_save(replay, monkeypatch):
+    take = Rollouts.take
+
+    def take_or_interrupt(rollouts):
+        if recorded():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        return take(rollouts)
+
+    monkeypatch.setattr(Rollouts, "take", take_or_interrupt)
+    replay("checkpoint.every=0", status=128 + signal.SIGINT)
+    assert (recorded(), saved()) == ([1], [])
+
+
 @pytest.mark.gpu_path
 def test_an_export_that_fails_leaves_a_checkpoint_even_if_none_was_asked_for(replay, monkeypatch):
     export = RankGroup.export
