@@ -27,7 +27,7 @@ from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import Config
 from megatron_alive.driver.standalone_eval import evaluate
 from megatron_alive.driver.train import train_at
-from megatron_alive.launch.cluster import gpus_to_request, job_sharing, place
+from megatron_alive.launch.cluster import job_sharing, place
 from megatron_alive.launch.node import compile_caches, is_set_by_user, network, network_environment, programs
 from megatron_alive.launch.resources import REMEDY, Resources, measured_resources, needs_of_each_node, shortfall
 from megatron_alive.launch.smoke.run import COLLECTIVE, STAGES, Site, smoke_test
@@ -133,7 +133,7 @@ def _drive(submission: Submission) -> None:
 
 
 def _smoke(submission: Submission) -> None:
-    gpus = gpus_to_request(submission.nodes()) if submission.cluster.gpus_per_node else 0
+    gpus = submission.gpus_per_machine()
     resources, needs = _resources_of_each_node(submission), needs_of_each_node(submission)
     with _agents(submission):
         smoke_test(submission.config, Site(partial(_placement, submission), resources, needs, gpus, {}))

@@ -1,7 +1,6 @@
 """What a dry run says below the scripts: what runs on which node, and for how long."""
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.launch.cluster import gpus_to_request
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
 from megatron_alive.plan.gpus import DEFAULT_GPU
@@ -22,7 +21,7 @@ def describe_job(submission: Submission) -> list[str]:
     for number, machine in enumerate(machines, start=1):
         lines.append(f"Node {number}: {'; '.join(_processes(node, config.rollout.tensor) for node in machine)}")
     if cluster.gpus_per_node and not submission.evaluates:
-        lines.append(_hours(submission, len(machines) * gpus_to_request(submission.nodes())))
+        lines.append(_hours(submission, len(machines) * submission.gpus_per_machine()))
     return lines
 
 

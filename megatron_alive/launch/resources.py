@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from megatron_alive.base.errors import RunError, UserError
-from megatron_alive.launch.cluster import Cluster, gpus_to_request, sbatch_options
+from megatron_alive.launch.cluster import Cluster, sbatch_options
 from megatron_alive.launch.jobs import run_on_cluster
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
@@ -117,9 +117,8 @@ def resource_options(submission: Submission, node: Resources | None) -> dict[str
         cores = max(own.cores for own in wanted)
         options["cpus-per-task"] = str(min(cores, node.cores) if node else cores)
     if _asks_for_memory(cluster):
-        gpus = gpus_to_request(submission.nodes()) if cluster.gpus_per_node else 0
         estimate = max(own.memory for own in wanted)
-        memory = MEMORY_ASKED * estimate + gpus * LIBRARY_BYTES_PER_GPU
+        memory = MEMORY_ASKED * estimate + submission.gpus_per_machine() * LIBRARY_BYTES_PER_GPU
         takes_all = sbatch_options(cluster).get("exclusive") is True or not estimate or (node and memory > node.memory)
         options["mem"] = "0" if takes_all else f"{math.ceil(memory / MEGABYTE)}M"
     return options

@@ -17,7 +17,7 @@ from megatron_alive.config.schema import Config
 from megatron_alive.evaluation.folder import BASE, MODEL
 from megatron_alive.launch import apptainer
 from megatron_alive.launch.checks import checked_config
-from megatron_alive.launch.cluster import Cluster, asks_for_gpus_itself, gpus_to_request, parse_cluster, sbatch_options
+from megatron_alive.launch.cluster import Cluster, asks_for_gpus_itself, parse_cluster, sbatch_options
 from megatron_alive.launch.paths import is_mounted, plugin_files, writable
 from megatron_alive.launch.resources import Resources, largest_node, resource_options
 from megatron_alive.launch.setup_lines import GIVE_UP, receive_exports, run_setup, send_exports
@@ -85,7 +85,6 @@ def stage(submission: Submission, folder: Path, node: Resources | None = None) -
     staged = {"folder": str(folder), "script": _node_script(cluster), "run_dir": run_dir}
     if cluster.executor != "slurm":
         return staged
-    nodes = submission.nodes()
     options: dict[str, str | bool] = {**resource_options(submission, node)}
     # A site's default may be not to requeue.
     if not submission.smoke and not sbatch_options(cluster).keys() & {"requeue", "no-requeue"}:
@@ -96,9 +95,7 @@ def stage(submission: Submission, folder: Path, node: Resources | None = None) -
     return staged | {
         "sbatch": options,
         "nodes": len(submission.machines()),
-        "gpus_per_node": gpus_to_request(nodes)
-        if cluster.gpus_per_node and not asks_for_gpus_itself(cluster)
-        else None,
+        "gpus_per_node": None if asks_for_gpus_itself(cluster) else submission.gpus_per_machine() or None,
         "mounts": _mounts(cluster),
         "srun_words": _srun_words(cluster),
         "setup_lines": batch_lines,

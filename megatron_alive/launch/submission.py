@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from megatron_alive.config.schema import Config
-from megatron_alive.launch.cluster import Cluster, job_sharing, place, place_evaluation
+from megatron_alive.launch.cluster import Cluster, gpus_to_request, job_sharing, place, place_evaluation
 from megatron_alive.process.placement import Node, share_machines
 
 FILE = "submission.json"
@@ -27,6 +27,10 @@ class Submission:
         if self.evaluates:
             return [[node] for node in self.nodes()]
         return share_machines(self.nodes(), job_sharing(self.config, self.cluster))
+
+    def gpus_per_machine(self) -> int:
+        """Returns how many GPUs each of the job's machines gets, which is 0 on a cluster of CPUs."""
+        return gpus_to_request(self.nodes()) if self.cluster.gpus_per_node else 0
 
     def write(self, folder: Path) -> None:
         saved = {
