@@ -12,7 +12,7 @@ from megatron_alive import load_config
 from megatron_alive.base.errors import UserError
 from megatron_alive.launch import apptainer, job
 from megatron_alive.launch.cluster import Cluster
-from megatron_alive.launch.resources import Resources, measured_resources, resource_options
+from megatron_alive.launch.resources import Resources, largest_node, measured_resources, resource_options
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
 
@@ -93,3 +93,9 @@ def test_under_apptainer_triton_finds_the_hosts_driver(own, expected):
     ask = "from triton.backends.nvidia.driver import libcuda_dirs; print(*libcuda_dirs())"
     script = "\n".join([*lines, f"exec {Path(sys.executable)} -c '{ask}'"])
     assert subprocess.check_output(["bash", "-c", script], env=os.environ | own, text=True).strip() == expected
+
+
+def test_a_job_on_gpus_is_held_to_the_partitions_nodes_that_have_some(monkeypatch):
+    listing = "batch* 256 4000000 (null)\nbatch* 64 500000 gpu:h100:8(S:0-1)\n"
+    monkeypatch.setattr("megatron_alive.launch.resources.run_on_cluster", lambda *_: listing)
+    assert largest_node(Cluster()) == Resources(64, 500_000 * 2**20)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from datetime import timedelta
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +14,15 @@ from safetensors.torch import load_file, save_file
 from megatron_alive import load_config
 from megatron_alive.actor.cpu import Overlay
 from megatron_alive.driver.actor import Actor
-from megatron_alive.launch.smoke import collective
+from megatron_alive.launch import job
+from megatron_alive.launch.resources import Resources
+from megatron_alive.launch.smoke import collective, run
 from megatron_alive.launch.smoke.projection import project
 from megatron_alive.launch.smoke.steps import judge_steps, rehearsals
 from megatron_alive.launch.smoke.tiny_update import TOLERANCE, TinyUpdate
 from megatron_alive.launch.smoke.verdict import Check, Verdict
+from megatron_alive.process.placement import Placement
+from megatron_alive.process.sharing import decide_sharing
 from tests.support.command import babble, run_command
 from tests.support.models import FAMILIES
 from tests.support.ranks import actor_config, export, layout, ranks
@@ -177,3 +183,57 @@ def test_a_local_smoke_test_with_a_teacher_that_is_down_fails_with_its_error(tin
     settings = *babble(tmp_path, tiny("qwen3", babbles=True)), *TEACHER, "teacher.patience_seconds=0"
     output = run_command(tmp_path, "launch", *settings, "--cluster", "cluster.yaml", "--smoke", status=1)
     assert "ok       tiny update" in output and "FAILED   steps              it stopped with a ServerError" in output
+
+
+def on_two_gpu_nodes(tmp_path):
+    config = load_config("qwen3-30b-a3b-base", f"run.dir={tmp_path}", "rollout.python=vllm-python")
+    placement = Placement(decide_sharing(config, on_gpu=True), {})
+    return run.SmokeTest(config, run.Site(lambda _: placement, [Resources(64, 10**12)] * 2, [], 8, {}))
+
+
+@pytest.mark.parametrize(
+    ("servers", "outcome", "remedy"),
+    [
+        ({"vllm": "1", "nccl": "2.29.0", "vllm's nccl": "2.30.7"}, "ok", ""),
+        ({"vllm": "1", "nccl": "2.30.7", "vllm's nccl": "2.29.0"}, "FAILED", "VLLM_NCCL_SO_PATH"),
+        ({"nccl": "2.30.7"}, "FAILED", "rollout.python"),
+    ],
+)
+def test_servers_on_gpus_need_vllm_and_the_trainers_nccl(tmp_path, monkeypatch, servers, outcome, remedy):
+    monkeypatch.setattr(
+        run, "versions_in", lambda python: dict(servers) if python == "vllm-python" else {"nccl": "2.30.7"}
+    )
+    check = on_two_gpu_nodes(tmp_path)._versions()
+    assert check.outcome == outcome and remedy in check.remedy
+
+
+@pytest.mark.parametrize(
+    ("bandwidth", "wrong_sums", "outcome"), [(90e9, 0, "ok"), (1e9, 0, "warning"), (90e9, 3, "FAILED")]
+)
+def test_what_the_collective_on_gpus_says(tmp_path, monkeypatch, bandwidth, wrong_sums, outcome):
+    result = {
+        "devices": 16,
+        "device": "H100",
+        "gpu_bytes": 80 * 10**9,
+        "wrong_sums": wrong_sums,
+        "bandwidth": bandwidth,
+    }
+    monkeypatch.setattr(run.SmokeTest, "_time_all_reduce", lambda _: result)
+    assert on_two_gpu_nodes(tmp_path)._collective().outcome == outcome
+
+
+def test_each_gpu_of_each_node_has_a_rank_of_its_own_in_the_collective(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(collective, "measure", lambda _folder, *place: seen.append(place) or {"rank": place[0]})
+    monkeypatch.setattr(collective, "TIMEOUT", timedelta(0))
+    for node, gpu in product(range(2), range(2)):
+        monkeypatch.setenv("NODE_RANK", str(node))
+        collective.take_part(gpu, tmp_path / "result", nodes=2, gpus=2)
+    assert seen == [(0, 4, 0), (1, 4, 1), (2, 4, 0), (3, 4, 1)]
+    assert json.loads((tmp_path / "result").read_text()) == {"rank": 0}
+
+
+def test_a_local_smoke_test_takes_only_the_gpus_that_the_run_would(monkeypatch):
+    monkeypatch.setattr(job, "visible_gpus", lambda: list("01234567"))
+    site = job._this_machine(load_config("quickstart"))
+    assert (site.gpus, site.environment["CUDA_VISIBLE_DEVICES"]) == (2, "0,1")
