@@ -15,11 +15,8 @@ from megatron_alive.checkpoint.assets import copy_assets, link_or_copy
 from megatron_alive.config.run_models import run_models
 from megatron_alive.config.schema import Config
 from megatron_alive.driver.inputs import Inputs, ModelInputs
-from megatron_alive.records.folder import RunFolder, is_a_runs_model
+from megatron_alive.records.folder import ORIGINS, RunFolder, is_a_runs_model, origins_of
 from megatron_alive.records.parent import parent_to_branch_from
-
-# Beside kept weights, the paths by which they were known.
-ORIGINS = ".origins.json"
 
 
 def keep_models(inputs: Inputs, folder: RunFolder) -> Inputs:
@@ -33,7 +30,7 @@ def _keep(model: ModelInputs, target: Path) -> ModelInputs:
         with explaining_a_full_disk("The starting model was not kept", target), atomic_folder(target) as copy:
             if with_weights:
                 shutil.copytree(source, copy, copy_function=link_or_copy, dirs_exist_ok=True)
-                (copy / ORIGINS).write_text(json.dumps([*_origins(source), str(source)]))
+                (copy / ORIGINS).write_text(json.dumps([*origins_of(source), str(source)]))
             else:
                 copy_assets(source, copy, dtype=None)
     if not with_weights:
@@ -51,10 +48,6 @@ def with_kept_models(config: Config) -> Config:
     keeper = parent.run if parent and parent.run else own
     for model in run_models(config):
         named, kept = Path(model.config.model.path).expanduser().resolve(), keeper.start_of(model.name)
-        if str(named) in _origins(kept) and (keeper.has_begun() or not named.exists()):
+        if str(named) in origins_of(kept) and (keeper.has_begun() or not named.exists()):
             config = config.changed(model.path_key, path=str(kept))
     return config
-
-
-def _origins(model: Path) -> list[str]:
-    return list(json.loads((model / ORIGINS).read_bytes())) if (model / ORIGINS).exists() else []

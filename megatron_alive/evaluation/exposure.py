@@ -13,7 +13,7 @@ from megatron_alive.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from megatron_alive.config.schema import Config
 from megatron_alive.corpus.stream import Corpus, mark_of
 from megatron_alive.records.drawn import Drawn
-from megatron_alive.records.folder import RunFolder, step_name
+from megatron_alive.records.folder import RunFolder, origins_of, step_name
 from megatron_alive.records.saved_config import read_saved_settings
 
 # The name under which a run scores its masks if its weights may have been trained on their documents.
@@ -60,6 +60,8 @@ def exposure(weights: Path, config: Config, corpus: Corpus) -> Exposure:
 
 def _training_of(weights: Path) -> Training | None:
     """Returns None unless this is a run's export, checkpoint or snapshot. It may have been pruned since."""
+    if origins := origins_of(weights):  # A resumed run names its own copy of them.
+        weights = Path(origins[0])
     run = run_around(weights.parent)
     if run is None or not (weights in (run.export, run.best) or weights.parent in (run.checkpoints, run.snapshots)):
         return None

@@ -1,5 +1,6 @@
 """The layout of a run's folder. No other module spells the names in it, and they are a stored format."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -30,6 +31,7 @@ LOGS = "logs"
 PROFILES = "profiles"
 REPORT = "report.html"
 DRAWN = "drawn.bin"
+ORIGINS = ".origins.json"
 CORPUS_CACHE = "corpus"
 MEMORY = "memory.json"
 MEETING = ".meeting"
@@ -169,6 +171,11 @@ def is_a_runs_model(model: Path) -> bool:
         set(model.relative_to(parent).parts[:2]) & set(kinds) and RunFolder(parent).is_run()
         for parent in model.parents[:3]
     )
+
+
+def origins_of(model: Path) -> list[str]:
+    """Returns the paths by which weights that a run has kept were known, oldest first. Other models have none."""
+    return list(json.loads((model / ORIGINS).read_bytes())) if (model / ORIGINS).exists() else []
 
 
 def _exported_step(model: Path) -> int:

@@ -18,7 +18,10 @@ from megatron_alive.driver.periodic_eval import PeriodicEvaluation
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.rollouts import Rollouts
 from megatron_alive.driver.sources import RecordedSource
+from megatron_alive.evaluation.exposure import _training_of
+from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.recorder import Recorder
+from megatron_alive.records.saved_config import read_saved_settings
 from tests.driver.test_resume import RUN, recorded, saved
 from tests.support import reference
 from tests.support.command import ALIVE, Command, read_lines
@@ -161,6 +164,9 @@ def test_a_run_outlives_the_other_runs_model_that_it_began_from(replay, alive, m
 
     assert "Resuming after step 2" in replay(*child, "run.steps=4")
     assert_same_bits(Path("unbroken/hf"), RUN / "hf")
+    # Whether documents were held out of its starting weights is still asked of the run that trained those.
+    named = Path(read_saved_settings(RunFolder(RUN))["model.path"])
+    assert ".start" in named.parts and _training_of(named).run.path == Path("parent").resolve()
     RUN.rename("moved")
     assert alive("convert", "to-hf", "moved/checkpoints/step_000004", "converted")[0] == 0
     assert_same_bits(Path("unbroken/hf"), Path("converted"))
