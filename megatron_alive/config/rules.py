@@ -30,7 +30,9 @@ BUILT_IN_CHOICES = {
 
 
 def broken_rules(config: Config) -> Iterator[str]:
-    """Yields a message for each rule that the settings break. A replay has no rollouts, so no rule applies to it."""
+    """Yields a message for each rule that the settings break. A replay has no rollouts, so few rules apply to it."""
+    if config.objective.loss and ":" not in config.objective.loss:
+        yield f"objective.loss is {config.objective.loss!r}, but should be FILE:FUNCTION, such as my_loss.py:loss."
     if config.run.replay:
         return
     selfplay = config.selfplay

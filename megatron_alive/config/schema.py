@@ -30,8 +30,8 @@ FileFormats = Annotated[
 # What an OpenAI-compatible API takes where a request names no temperature.
 USUAL_TEMPERATURE = 1.0
 OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?", re.IGNORECASE)
-# The paper's (clip_low, clip_high) for each algorithm.
-PAPER_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
+# (clip_low, clip_high) for each algorithm: the paper's, and verl's for CISPO.
+USUAL_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (0.2, 0.2)}
 Gpu = Annotated[str, BeforeValidator(standard_name)]
 Term = Literal["constructor", "solver", "fcp", "distill", "sft", "sdpo"]
 
@@ -192,8 +192,10 @@ class SelfPlayConfig(Section):
     """
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The sampling temperature of rollouts. The trainer also uses it for the log-probabilities of the `constructor` and
-    `solver` terms. There is no top-k, top-p or penalty.
+    `solver` terms. There is no top-k or penalty.
     """
+    top_p: Share = 1.0
+    """Rollouts sample each token from the likeliest ones whose probabilities add up to this. 1 means all tokens."""
     mask: Name = "[MASK]"
     """The text that replaces the hidden span in the solver's prompt. It is numbered (`[MASK2]`) in a document that
     already contains it.
@@ -392,15 +394,27 @@ class ObjectiveConfig(Section):
     """Divides a group's advantages by the standard deviation of its rewards. Dr. GRPO and SPICE do not."""
     drop_unsolved: bool = False
     """Drops a task's solutions from the `solver` term if none of them matches."""
-    algorithm: Literal["grpo", "gspo"] = "grpo"
-    """The policy-gradient loss. GRPO has one probability ratio for each token, and GSPO has one for each sequence."""
+    algorithm: Literal["grpo", "gspo", "cispo"] = "grpo"
+    """The policy-gradient loss. GRPO has one probability ratio for each token, and GSPO has one for each sequence.
+    CISPO weighs each token's log-probability by its advantage and its clipped, detached ratio, so that a clipped token
+    keeps its gradient.
+    """
+    loss: Name | None = None
+    """A `FILE:FUNCTION` of your own, which replaces the surrogate of `algorithm` in the policy terms. It takes one
+    object with the flat tensors `logprobs`, `old_logprobs` and `advantages`, one value a response token, and the
+    sequences' `lengths`. It returns each token's loss.
+    """
+    entropy_bonus: NonNegative = 0.0
+    """This times the entropy of the sampled distribution, at each token of a policy term, is subtracted from the loss,
+    like `entropy_coeff` in verl.
+    """
     clip_low: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The probability ratio is clipped from below at 1 minus this value. If unset, it is the paper's: 0.2 for GRPO and
+    """The probability ratio is clipped from below at 1 minus this value. If unset, it is 0.2 for GRPO and CISPO, and
     3e-4 for GSPO.
     """
     clip_high: NonNegative | None = None
-    """The probability ratio is clipped from above at 1 plus this value. If unset, it is the paper's: 0.28 for GRPO and
-    4e-4 for GSPO.
+    """The probability ratio is clipped from above at 1 plus this value. If unset, it is 0.28 for GRPO, 4e-4 for GSPO
+    and 0.2 for CISPO.
     """
     updates_per_step: Count = 1
     """How many optimizer updates (mini-batches, in verl) each step makes. Each takes an equal share of consecutive
@@ -460,10 +474,10 @@ class ObjectiveConfig(Section):
 
     @property
     def clips(self) -> tuple[float, float]:
-        """Returns `clip_low` and `clip_high`, with the paper's value for one that is unset."""
-        paper_low, paper_high = PAPER_CLIPS[self.algorithm]
-        low = paper_low if self.clip_low is None else self.clip_low
-        high = paper_high if self.clip_high is None else self.clip_high
+        """Returns `clip_low` and `clip_high`, with the algorithm's usual value for one that is unset."""
+        usual_low, usual_high = USUAL_CLIPS[self.algorithm]
+        low = usual_low if self.clip_low is None else self.clip_low
+        high = usual_high if self.clip_high is None else self.clip_high
         return low, high
 
 
@@ -767,6 +781,8 @@ class EvalConfig(Section):
     """
     temperature: NonNegative | None = None
     """The sampling temperature of evaluation. If unset, it is 0 when `samples` is 1, and 0.7 otherwise."""
+    top_p: Share = 1.0
+    """Evaluation samples each token from the likeliest ones whose probabilities add up to this. 1 means all tokens."""
     max_tokens: Count = 4096
     """The most tokens in an answer to a benchmark's question. Held-out spans use `prompts.solver.max_tokens` instead.
     """
