@@ -1,15 +1,20 @@
-"""Puts a disk that is full or may not be written into words: which folder it is, and what to do."""
+"""Where the cache lies, and what to tell the user of a disk that is full or may not be written."""
 
 import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_alive.base.cache import cache_folder
 from megatron_alive.base.errors import DiskFullError
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 READ_ONLY = (errno.EACCES, errno.EROFS)
+
+
+def cache_folder() -> Path:
+    """Returns where the project keeps what it can make again: compiled kernels, the launcher, copies of corpora."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-alive"
 
 
 def is_disk_full(error: Exception) -> bool:

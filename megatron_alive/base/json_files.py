@@ -1,13 +1,17 @@
 """Reads and writes the JSON and JSON Lines files of models and runs."""
 
+import base64
 import codecs
+import io
 import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from megatron_alive.base.errors import UserError
 
@@ -46,3 +50,15 @@ def encode_lines(records: Iterable[dict[str, Any]]) -> bytes:
     """Encodes records as JSON Lines. They may hold numpy arrays."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     return b"".join(orjson.dumps(record, option=options) for record in records)
+
+
+def encode_array(array: NDArray[Any]) -> str:
+    """Returns an array as text, in the form in which vLLM sends one: a `.npy` file in base64."""
+    file = io.BytesIO()
+    np.lib.format.write_array(file, array, allow_pickle=False)
+    return base64.b64encode(file.getbuffer()).decode()
+
+
+def decode_array(text: str) -> NDArray[Any]:
+    """Raises ValueError if the text is not such an array."""
+    return np.lib.format.read_array(io.BytesIO(base64.b64decode(text, validate=True)), allow_pickle=False)

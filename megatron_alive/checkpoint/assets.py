@@ -10,8 +10,7 @@ from typing import Any
 
 from megatron_alive.base.json_files import read_json
 from megatron_alive.models.locate import ASSETS
-from megatron_alive.models.prediction_layers import COUNT_KEYS
-from megatron_alive.models.weight_files import NAMED_WEIGHTS, stores_own_head
+from megatron_alive.models.weight_files import NAMED_WEIGHTS, PREDICTION_LAYER_KEYS, stores_own_head
 from megatron_alive.text.tokenizer import eos_ids
 
 
@@ -29,7 +28,7 @@ def copy_assets(source: Path, target: Path, dtype: str | None) -> None:
     config = {key: value for key, value in original.items() if key != NAMED_WEIGHTS}
     if config.get("tie_word_embeddings") and stores_own_head(source):
         config["tie_word_embeddings"] = False
-    config |= {key: 0 for key in COUNT_KEYS if config.get(key)}
+    config |= {key: 0 for key in PREDICTION_LAYER_KEYS if config.get(key)}
     if dtype:
         # transformers has renamed `torch_dtype` to `dtype`, and a config may have either or both.
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]

@@ -30,9 +30,9 @@ from megatron_alive.checkpoint.manifest import (
 )
 from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.models.locate import ASSETS, NAMED_TEMPLATES, WEIGHT_FILES, locate_model, matches
-from megatron_alive.models.prediction_layers import warn_of_prediction_layers
 from megatron_alive.models.table import Weight, count_parameters, hf_shapes, weights
 from megatron_alive.models.tensors import Read, read_stacks, split, stored_tensors
+from megatron_alive.models.weight_files import warn_of_prediction_layers
 
 MEGATRON_FILES = (MANIFEST, "*.distcp", ".metadata", "metadata.json", "common.pt")
 MODEL_FILES = (*ASSETS, NAMED_TEMPLATES, *WEIGHT_FILES, *MEGATRON_FILES, EXPORTED_STEP)

@@ -7,9 +7,15 @@ from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.models.prediction_layers import prediction_layers
 from megatron_alive.models.table import hf_shapes
-from megatron_alive.models.weight_files import FLOAT_BYTES, HF_EMBEDDING, HF_HEAD, StoredTensor, read_headers
+from megatron_alive.models.weight_files import (
+    FLOAT_BYTES,
+    HF_EMBEDDING,
+    HF_HEAD,
+    StoredTensor,
+    prediction_layers,
+    read_headers,
+)
 
 # A tensor in a layer's MLP or MoE block.
 _IN_BLOCK = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")

@@ -26,7 +26,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from megatron_alive.base.atomic import atomic_folder
-from megatron_alive.base.cache import cache_folder
+from megatron_alive.base.disk import cache_folder
 from megatron_alive.base.errors import UserError
 from megatron_alive.corpus.chunking import pieces
 from megatron_alive.corpus.document import Document

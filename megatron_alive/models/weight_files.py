@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_json
+from megatron_alive.base.terminal import warn
+from megatron_alive.models.locate import config_file
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -17,6 +19,7 @@ INDEX = "model.safetensors.index.json"
 NAMED_WEIGHTS = "transformers_weights"
 HF_EMBEDDING = "model.embed_tokens.weight"
 HF_HEAD = "lm_head.weight"
+PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 COMPARED_ROWS = 4096
 FLOAT_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 
@@ -78,6 +81,21 @@ def stores_own_head(folder: Path) -> bool:
     if HF_HEAD not in stored or HF_EMBEDDING not in stored:
         return False
     return not _are_equal(stored[HF_HEAD], stored[HF_EMBEDDING])
+
+
+def prediction_layers(folder: Path) -> tuple[str, ...]:
+    """Returns how the names begin of the layers after the last, which serve speculative decoding and are left out."""
+    config = read_json(config_file(folder))
+    count = next((config[key] for key in PREDICTION_LAYER_KEYS if config.get(key)), 0)
+    return tuple(f"model.layers.{config['num_hidden_layers'] + number}." for number in range(count))
+
+
+def warn_of_prediction_layers(folder: Path) -> None:
+    if prefixes := prediction_layers(folder):
+        warn(
+            f"{folder} has layers for multi-token prediction: {', '.join(f'{prefix}*' for prefix in prefixes)}. "
+            "They are not trained, and are left out of checkpoints and exports."
+        )
 
 
 def _shard_files(folder: Path) -> list[Path]:

@@ -13,8 +13,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from megatron_alive.base.child import die_with_parent
 from megatron_alive.base.errors import RunError
-from megatron_alive.base.parent import die_with_parent
 
 SECONDS = 5  # for one verdict
 START_SECONDS = 120  # to import sympy, perhaps from a busy shared disk
