@@ -1,75 +1,136 @@
-"""Says which process of a run gets which GPUs, on this machine or on the nodes of a Slurm job."""
+"""Says which process of a run gets which GPUs of which node. Runs, serving, Slurm jobs and plans all ask here.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+This machine is one node. A node has a slot for each of its GPUs, or without any, for each rank or server worker.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.config.run_models import POLICY, RunModel, run_models, served_model
-from megatron_alive.config.schema import Config
+from megatron_alive.config.run_models import RunModel
+from megatron_alive.config.schema import RolloutConfig
 from megatron_alive.process.machine import Environment, process_environment, trainer_environment
-from megatron_alive.process.sharing import Sharing, decide_sharing, serving_alone
 
+Kind = Literal["trainer", "server"]
 LOOPBACK = "127.0.0.1"
+# The fraction of a GPU that servers take unless `rollout.memory_share` is set: in turns with the trainer, and alone.
+COLOCATED_SERVER_MEMORY = 0.8
+OWN_SERVER_MEMORY = 0.85
 
 
 @dataclass(frozen=True)
-class ModelProcesses:
-    """What to add to the environment of each process of one model."""
+class Sharing:
+    """How the trainers and the servers share the devices, and how weights then travel."""
 
-    trainers: list[Environment]  # one for each node's torchrun
-    servers: list[Environment]
+    on_gpu: bool
+    transport: Literal["nccl", "files", "ipc"]
+    server_memory: float  # the fraction of each of its GPUs that a server may take
+    colocated: bool = False  # They take turns on the same GPUs, and so does any second model.
+    overlapped: bool = False  # The servers generate during the update.
+
+
+@dataclass(frozen=True)
+class Process:
+    """What one agent starts: a node's torchrun with its ranks, or a server with its workers."""
+
+    model: str
+    kind: Kind
+    number: int  # among that model's processes of this kind
+    node: int
+    slots: range  # of that node, one for each rank or worker
+    environment: Environment = field(default_factory=dict)  # known only on the node itself
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.number}"
 
 
 @dataclass(frozen=True)
 class Placement:
     sharing: Sharing
-    models: dict[str, ModelProcesses]  # by the model's name
+    processes: tuple[Process, ...]
     host: str = LOOPBACK  # the driver's address
     # On Slurm, where each node starts its own agents and gives them their environments:
     job: str | None = None  # names this attempt of the job
     ends_at: float | None = None  # the time limit
 
+    @property
+    def nodes(self) -> int:
+        return 1 + max((process.node for process in self.processes), default=0)
 
-@dataclass
-class Node:
-    """Which of a cluster node's GPUs, counted from 0, each process takes."""
+    @property
+    def slots_per_node(self) -> int:
+        """Returns how many slots the fullest node uses."""
+        return max((process.slots.stop for process in self.processes), default=0)
 
-    trainer: list[int] = field(default_factory=list)
-    servers: dict[int, list[int]] = field(default_factory=dict)  # by the server's number
-    model: str = POLICY  # whose processes they are
-    number: int = field(default=0, compare=False)  # among that model's nodes
+    def of(self, model: str, kind: Kind) -> list[Process]:
+        return [process for process in self.processes if (process.model, process.kind) == (model, kind)]
+
+    def on_node(self, node: int) -> list[Process]:
+        return [process for process in self.processes if process.node == node]
+
+    def count(self, kind: Kind, node: int) -> int:
+        """Returns how many ranks, or how many server workers, all the models have on a node."""
+        return sum(len(process.slots) for process in self.on_node(node) if process.kind == kind)
+
+    def with_environments(self, node: int, gpus: Sequence[str], network: Environment) -> list[Process]:
+        """Returns a node's processes, each with its share of that node's `gpus` and cores. Call it on the node."""
+        ranks, workers = self.count("trainer", node), self.count("server", node)
+        processes = []
+        for process in self.on_node(node):
+            own_gpus = list(gpus[process.slots.start : process.slots.stop])
+            # The servers and each model's ranks take turns at the cores, unless generation overlaps the update.
+            at_once = len(process.slots) if process.kind == "trainer" else workers
+            if self.sharing.overlapped:
+                at_once = ranks + workers
+            share = trainer_environment if process.kind == "trainer" else process_environment
+            processes.append(replace(process, environment=share(own_gpus, at_once) | network))
+        return processes
 
 
-def local_placement(config: Config, gpus: list[str]) -> Placement:
-    """Gives the actor the first GPUs and the servers the next, unless they share.
+def place(models: Sequence[RunModel], rollout: RolloutConfig, slots: int, sharing: Sharing) -> Placement:
+    """Gives a model's trainer the first slots of nodes that have so many, and its servers those that follow.
 
-    A second model's come after, unless all take turns on the same.
+    Colocated processes all start from the first slot. Otherwise a second model takes what the first leaves of its last
+    node if that is enough, and else nodes of its own.
     """
-    models = run_models(config)
-    tensor = config.rollout.tensor
-    ranks = sum(model.ranks for model in models)
-    workers = sum(model.servers for model in models) * tensor
-    sharing = decide_sharing(config, on_gpu=bool(gpus), has_one_gpu_for_both=len(gpus) == 1 and workers > 0)
-
-    network = {"GLOO_SOCKET_IFNAME": "lo"}
-    if not (config.rollout.urls or config.constructor.urls):  # Such servers may be on another machine.
-        network["NCCL_SOCKET_IFNAME"] = "lo"
-    # Ranks and servers take turns at the cores, unless generation overlaps the update.
-    ranks_at_once, workers_at_once = config.parallel.processes, workers
-    if config.rollout.max_staleness:
-        ranks_at_once = workers_at_once = ranks + workers
-
-    placed = {}
-    gpus_needed = 0
+    processes = []
+    free = 0  # the first free slot, counted through all the nodes
     for model in models:
-        first_rank = 0 if len(gpus) == 1 or sharing.colocated else gpus_needed
-        first_worker = first_rank if sharing.shared_gpus else first_rank + model.ranks
-        gpus_needed = max(gpus_needed, first_rank + model.ranks, first_worker + model.servers * tensor)
-        trainer = trainer_environment(gpus[first_rank : first_rank + model.ranks], ranks_at_once) | network
-        servers = _server_environments(gpus[first_worker:], model.servers, tensor, workers_at_once, network)
-        placed[model.name] = ModelProcesses([trainer] if model.trains else [], servers)
-    if gpus and gpus_needed > len(gpus):
+        if sharing.colocated:
+            free = 0
+        else:
+            free = _first_with_room(free, model.ranks + model.servers * rollout.tensor, slots)
+        for number, done in enumerate(range(0, model.ranks, slots)):
+            node, first = divmod(free + done, slots)
+            ranks = min(slots, model.ranks - done)
+            processes.append(Process(model.name, "trainer", number, node, range(first, first + ranks)))
+        if not sharing.colocated:
+            free += model.ranks
+        for number in range(model.servers):
+            free = _first_with_room(free, rollout.tensor, slots)
+            node, first = divmod(free, slots)
+            processes.append(Process(model.name, "server", number, node, range(first, first + rollout.tensor)))
+            free += rollout.tensor
+    return Placement(sharing, tuple(processes))
+
+
+def _first_with_room(free: int, needed: int, slots: int) -> int:
+    """Returns `free` if its node has so many slots left, and otherwise the first slot of an empty node."""
+    left = -free % slots
+    return free if needed <= left else free + left
+
+
+def local_placement(models: Sequence[RunModel], rollout: RolloutConfig, gpus: Sequence[str]) -> Placement:
+    """Places the models on this machine. If it has one GPU, they take turns on that."""
+    sharing = decide_sharing(models, rollout, on_gpu=bool(gpus), has_one_gpu=len(gpus) == 1)
+    placement = place(models, rollout, sys.maxsize, sharing)
+    if gpus and placement.slots_per_node > len(gpus):
+        ranks, workers = placement.count("trainer", 0), placement.count("server", 0)
+        if not ranks:
+            raise UserError(f"This machine has {len(gpus)} GPU(s), but rollout.servers × tensor is {workers}.")
         both = ", for both models" if len(models) > 1 else ""
         colocating = "" if sharing.colocated else ", set rollout.colocate=true"
         raise UserError(
@@ -77,71 +138,89 @@ def local_placement(config: Config, gpus: list[str]) -> Placement:
             f"data) and the servers {workers} (rollout.servers × tensor){both}. "
             f"Lower those{colocating}, or use `alive launch` on a cluster."
         )
-    return Placement(sharing, placed)
+    network = {"GLOO_SOCKET_IFNAME": "lo"}
+    if not any(model.given_urls for model in models):  # Such servers may be on another machine.
+        network["NCCL_SOCKET_IFNAME"] = "lo"
+    return replace(placement, processes=tuple(placement.with_environments(0, gpus, network)))
 
 
-def serving_placement(config: Config, gpus: list[str], models: Sequence[RunModel] = ()) -> Placement:
-    """Places servers without an actor on this machine: those of `models`, or else of `model.path`."""
-    models = models or [served_model(config)]
-    tensor = config.rollout.tensor
-    workers = sum(model.servers for model in models) * tensor
-    if gpus and workers > len(gpus):
-        raise UserError(f"This machine has {len(gpus)} GPU(s), but rollout.servers × tensor is {workers}.")
-    placed, first = {}, 0
-    for model in models:
-        servers = _server_environments(gpus[first:], model.servers, tensor, workers, {"NCCL_SOCKET_IFNAME": "lo"})
-        placed[model.name] = ModelProcesses([], servers)
-        first += model.servers * tensor
-    return Placement(serving_alone(config, on_gpu=bool(gpus)), placed)
+def cluster_placement(models: Sequence[RunModel], rollout: RolloutConfig, slots: int, on_gpu: bool) -> Placement:
+    """Places the models on as many of a cluster's nodes as they need. Raises if they do not suit such nodes."""
+    placement = place(models, rollout, slots, decide_sharing(models, rollout, on_gpu))
+    limit = f"the cluster's {'gpus_per_node' if on_gpu else 'processes_per_node'} is {slots}"
+    problems = []
+    ranks = max(model.ranks for model in models)
+    if ranks > slots and ranks % slots:
+        problems.append(f"The trainer's {ranks} processes do not fill whole nodes, as {limit}.")
+    if rollout.tensor > slots and any(model.servers for model in models):
+        problems.append(f"rollout.tensor is {rollout.tensor}, but a server stays on one node, and {limit}.")
+    if placement.sharing.transport == "ipc" and not problems:  # Such a server reads its weights from a rank's memory.
+        for model in models:
+            trainers, servers = placement.of(model.name, "trainer"), placement.of(model.name, "server")
+            if trainers and servers[-1].node > trainers[-1].node:
+                raise UserError(
+                    f"rollout.colocate is true, but the servers take more nodes than the trainer, as {limit} and a "
+                    "server stays on one node. Use fewer servers, or another rollout.tensor."
+                )
+    if problems:
+        raise UserError(*problems)
+    return placement
 
 
-def _server_environments(
-    gpus: list[str], count: int, tensor: int, workers_at_once: int, network: Environment
-) -> list[Environment]:
-    own_gpus = [gpus[server * tensor : (server + 1) * tensor] for server in range(count)]
-    return [process_environment(own, workers_at_once) | network for own in own_gpus]
+def decide_sharing(
+    models: Sequence[RunModel], rollout: RolloutConfig, on_gpu: bool, has_one_gpu: bool = False
+) -> Sharing:
+    """Raises if the settings cannot be met. Models that are only served share nothing, whatever the recipe says."""
+    syncs_weights = any(model.ranks and (model.servers or model.given_urls) for model in models)
+    starts_servers = any(model.servers for model in models)
+    wants_files = rollout.transport == "files"
+    if syncs_weights and (rollout.colocate or (has_one_gpu and starts_servers)):
+        if rollout.colocate:
+            cause, way_out = "rollout.colocate is true", "set rollout.colocate=false"
+        else:
+            cause, way_out = "The trainer and the servers take turns on this machine's one GPU", "use more GPUs"
+        if reasons := list(_reasons_against_turns(models, rollout, on_gpu)):
+            raise UserError(*(f"{cause}, but {reason}, or {way_out}." for reason in reasons))
+        server_memory = rollout.memory_share or COLOCATED_SERVER_MEMORY / len(models)
+        return Sharing(on_gpu, "files" if wants_files else "ipc", server_memory, colocated=True)
+    if syncs_weights and rollout.transport == "nccl" and not on_gpu:
+        raise UserError("rollout.transport is nccl, but there is no GPU. Use auto or files.")
+    return Sharing(
+        on_gpu,
+        "files" if wants_files or not on_gpu else "nccl",
+        rollout.memory_share or OWN_SERVER_MEMORY,
+        overlapped=syncs_weights and rollout.max_staleness > 0,
+    )
 
 
-def fill_nodes(model: RunModel, slots: int, sharing: Sharing) -> list[Node]:
-    """Gives the actor the first nodes, of `slots` GPUs each, and the servers the GPUs that follow.
-
-    A server never spans two nodes.
-    """
-    tensor = model.config.rollout.tensor
-    trainer_nodes = math.ceil(model.ranks / slots)
-    nodes = [Node(list(range(min(model.ranks, slots))), {}, model.name, number) for number in range(trainer_nodes)]
-    first_free = 0 if sharing.shared_gpus else model.ranks
-    for server in range(model.servers):
-        number, first = divmod(first_free, slots)
-        if first + tensor > slots:
-            number += 1
-            first = 0
-        if number == len(nodes):
-            nodes.append(Node(model=model.name, number=number))
-        nodes[number].servers[server] = list(range(first, first + tensor))
-        first_free = number * slots + first + tensor
-    return nodes
+def _reasons_against_turns(models: Sequence[RunModel], rollout: RolloutConfig, on_gpu: bool) -> Iterator[str]:
+    ranks = max(model.ranks for model in models)
+    workers = max(model.servers for model in models) * rollout.tensor
+    if rollout.max_staleness:
+        yield "rollout.max_staleness needs the servers to generate during the update. Set it to 0"
+    if any(model.given_urls for model in models):
+        yield "a run can only take turns with servers that it starts. Clear rollout.urls and constructor.urls"
+    if rollout.transport == "nccl":
+        yield "rollout.transport is nccl, which cannot join two processes on one GPU. Use auto"
+    if on_gpu and workers > ranks:
+        yield (
+            f"the servers take {workers} GPUs (servers × rollout.tensor), and the trainer only {ranks} "
+            "(parallel.tensor × pipeline × data). Raise parallel.data, or use fewer servers"
+        )
+    if on_gpu and (rollout.memory_share or 0) * len(models) > 1:
+        yield "both models' servers are then awake at once. Set rollout.memory_share below 0.5"
 
 
-def has_a_server_without_ranks(nodes: list[Node], sharing: Sharing) -> bool:
-    """Tells whether a colocated server is on a node without a rank, from whose memory it would take its weights."""
-    return sharing.transport == "ipc" and not all(node.trainer for node in nodes)
+# TRANSITION: until every caller has moved.
+from megatron_alive.process import earlier  # noqa: E402
+from megatron_alive.process.earlier import (  # noqa: E402, F401
+    Node,
+    fill_nodes,
+    has_a_server_without_ranks,
+    job_placement,
+    serving_placement,
+    share_machines,
+)
 
-
-def share_machines(nodes: list[Node], sharing: Sharing) -> list[list[Node]]:
-    """Returns what each machine of a job runs. It is one model's node, or if all take turns, a node of each model."""
-    if not sharing.colocated:
-        return [[node] for node in nodes]
-    machines = 1 + max(node.number for node in nodes)
-    return [[node for node in nodes if node.number == number] for number in range(machines)]
-
-
-def job_placement(nodes: list[Node], sharing: Sharing, host: str, job: str, ends_at: float | None) -> Placement:
-    """Describes a Slurm job's processes to its driver."""
-    models: dict[str, ModelProcesses] = {}
-    for node in nodes:
-        processes = models.setdefault(node.model, ModelProcesses([], []))
-        if node.trainer:
-            processes.trainers.append({})
-        processes.servers.extend({} for _ in node.servers)
-    return Placement(sharing, models, host, job, ends_at)
+_new = local_placement
+local_placement = lambda *given: _new(*given) if len(given) == 3 else earlier.local_placement(*given)  # type: ignore  # noqa

@@ -28,8 +28,7 @@ def decide_sharing(config: Config, on_gpu: bool, has_one_gpu_for_both: bool = Fa
     rollout = config.rollout
     if rollout.colocate and config.generates:
         return _colocated(config, on_gpu)
-    starts_servers = any(model.servers for model in run_models(config))
-    shared_gpus = (rollout.shared_gpus and starts_servers) or has_one_gpu_for_both
+    shared_gpus = has_one_gpu_for_both
     default_memory = SHARED_SERVER_MEMORY if shared_gpus else OWN_SERVER_MEMORY
     server_memory = rollout.memory_share or default_memory
     if on_gpu and not shared_gpus:
@@ -72,4 +71,4 @@ def colocation_problems(config: Config, on_gpu: bool) -> list[str]:
 
 def serving_alone(config: Config, on_gpu: bool) -> Sharing:
     """Decides for servers without an actor. A training recipe may be among the settings, but nothing shares here."""
-    return decide_sharing(config.changed("rollout", shared_gpus=False, colocate=False, transport="auto"), on_gpu)
+    return decide_sharing(config.changed("rollout", colocate=False, transport="auto"), on_gpu)
