@@ -10,6 +10,6 @@ setup(
         "megatron_alive.conf": ["**/*.yaml"],
         "megatron_alive.corpus": ["*.jsonl"],
         "megatron_alive.report": ["assets/*"],
-        "megatron_alive.launch": ["launcher.lock"],
+        "megatron_alive.launch": ["launcher.lock", "shell/*.sh"],
     },
 )

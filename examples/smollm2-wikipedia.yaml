@@ -1,4 +1,4 @@
-# SmolLM2-135M on Wikipedia paragraphs, for up to an hour on a CPU. docs/learning.md has what it showed.
+# SmolLM2-135M on Wikipedia paragraphs, for up to an hour on a CPU. docs/reference/results.md has what it showed.
 #
 #   alive train examples/smollm2-wikipedia.yaml data.path=paragraphs.jsonl
 inherits: quickstart

@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megatron_alive.config.recipes import SETTINGS, settings
+from megatron_alive.config.keys import SETTINGS, settings
 from megatron_alive.launch.cluster import Cluster
 
 INTRODUCTION = """\

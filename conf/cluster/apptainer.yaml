@@ -1,4 +1,4 @@
-# A cluster with Apptainer and environment modules. Copy this file and fill it in. docs/slurm.md explains each part.
+# A cluster with Apptainer and environment modules. Copy this file and fill it in. docs/scale/launching.md explains each part.
 executor: slurm
 account: your_account
 partition: gpu

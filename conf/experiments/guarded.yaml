@@ -1,4 +1,4 @@
-# ALIVE with every guard of docs/guards.md. It is not in the paper.
+# ALIVE with every guard of docs/method.md. It is not in the paper.
 selfplay:
   constructor_reward: megatron_alive.rewards:spice
   repeat_penalty: 1

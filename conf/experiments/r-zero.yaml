@@ -1,5 +1,5 @@
 # R-Zero (arXiv 2508.05004): a second model writes problems without a corpus, and the two models train in turns.
-# The prompt is ours. docs/rivals.md has the source's batch and rate, which here stay those of the model's recipe.
+# The prompt is ours. docs/guides/experiments.md has the source's batch and rate, which here stay those of the model's recipe.
 inherits: paper
 selfplay:
   constructor: decoupled

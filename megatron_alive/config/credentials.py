@@ -7,12 +7,15 @@ from itertools import pairwise
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.key import KEY_VARIABLE
+from megatron_alive.config.keys import keys_with
+from megatron_alive.config.traits import Trait
 
 NOT_SHOWN = "not shown, since it may hold a key"
-ADDRESSES = ("rollout.urls", "constructor.urls", "teacher.url", "constructor.url")
-KEY_VARIABLES = ("teacher.key_variable", "constructor.key_variable")
-# These go to other programs, which take secrets under names of their own.
-PASSED_ON = ("rollout.arguments", "teacher.options", "constructor.options")
+ADDRESSES = keys_with(Trait.ADDRESS)
+KEY_VARIABLES = keys_with(Trait.KEY_VARIABLE)
+PASSED_ON = keys_with(Trait.PASSED_ON)
+# Where a value is malformed, a secret in it cannot be told from the rest, so messages do not repeat these values.
+SECRET_KEYS = ADDRESSES + KEY_VARIABLES + PASSED_ON
 
 # A name is a secret's if it has one of the first words anywhere, or ends with one of the second.
 SECRET_WORDS = {"secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials", "authorization"}
@@ -77,7 +80,7 @@ def _advice(key: str) -> str:
         return f"Give addresses like http://host:port, without a password or query: the key is {KEY_VARIABLE}."
     if key == "rollout.arguments":
         return f"Leave it out. The servers take their key from {KEY_VARIABLE}, and the hub's from HF_TOKEN."
-    if key in ADDRESSES + KEY_VARIABLES + PASSED_ON:
+    if key in SECRET_KEYS:
         return f"Leave it out. Export the key, and give the variable's name in {section}.key_variable."
     return "Leave it out. The hub's token belongs in HF_TOKEN, and a file behind a password has to be fetched first."
 

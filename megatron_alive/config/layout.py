@@ -72,6 +72,17 @@ def model_problems(config: Config, architecture: Architecture) -> Iterator[str]:
         yield from server_problems(config.rollout.tensor, architecture)
 
 
+def architecture_problems(
+    parallel: ParallelConfig, lora: Lora | None, server_tensor: int | None, architecture: Architecture
+) -> Iterator[str]:
+    """Checks the trainer's layout and the servers', if there are any. That needs only the model's config.json."""
+    yield from layout_problems(parallel, architecture)
+    if lora and parallel.pipeline <= architecture.layers:
+        yield from lora_problems(lora, parallel.pipeline, architecture)
+    if server_tensor:
+        yield from server_problems(server_tensor, architecture)
+
+
 def lora_problems(lora: Lora, stages: int, architecture: Architecture) -> Iterator[str]:
     """Checks that every pipeline stage has something to train."""
     for layers in stage_ranges(architecture.layers, stages):

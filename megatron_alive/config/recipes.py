@@ -2,20 +2,20 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
 import yaml
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.config.credentials import ADDRESSES, KEY_VARIABLES, PASSED_ON, refuse_secrets, secret_in
+from megatron_alive.config.credentials import SECRET_KEYS, refuse_secrets, secret_in
+from megatron_alive.config.keys import SECTIONS, SETTINGS, config_from, flatten, stated_values, with_values
 from megatron_alive.config.migration import migrated
 from megatron_alive.config.rules import broken_rules
-from megatron_alive.config.schema import Config, Section
+from megatron_alive.config.schema import Config
 from megatron_alive.config.yaml_files import parse_yaml, read_yaml
 from megatron_alive.text.templates import FIELDS
 
@@ -24,8 +24,6 @@ PROVENANCE_KEYS = ("format_version", "written_by")
 BASE_PROMPTS = "base-prompts"
 # The settings of a role that make up its prompt, and are written for each other.
 WORDING = ("template", "examples", "reply_start", "pattern")
-# Where a value is malformed, a secret in it cannot be told from the rest, so messages do not repeat these values.
-SECRET_KEYS = ADDRESSES + KEY_VARIABLES + PASSED_ON
 # Parents may be shared, so a few files can inherit from each other in very many ways.
 MAX_INHERITED = 200
 VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "custom_reward_function.", "reward_model.")
@@ -33,20 +31,6 @@ MAX_UNKNOWN_KEYS = 50  # the most that are reported at once
 SHOWN_CHARACTERS = 200  # of a wrong value
 # How alike two names must be, by difflib's ratio, for one to be suggested for the other.
 NEAR = 0.7
-
-
-def settings(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Yields every setting with its dotted key."""
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from settings(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-SETTINGS = dict(settings())
-# Sections nest at most two deep, as in `prompts` and `prompts.solver`.
-SECTIONS = {key.rsplit(".", depth)[0] for key in SETTINGS for depth in (1, 2)}
 
 
 def conf_folder() -> Path:
@@ -148,16 +132,6 @@ def shipped_values(name: str) -> dict[str, Any]:
     return _read_recipe(shipped_recipes()[name], (), [])
 
 
-def stated_values(config: Config) -> dict[str, Any]:
-    """Returns what the config's recipes and overrides set, by dotted key."""
-    return flatten(config.model_dump(mode="json", exclude_unset=True))
-
-
-def with_values(config: Config, values: dict[str, Any]) -> Config:
-    """Returns the config with these values, by dotted key, in place of its own."""
-    return Config.model_validate(_nest(stated_values(config) | values)) if values else config
-
-
 def with_base_prompts(config: Config) -> Config:
     """Returns the config with `base-prompts` for each role whose prompt it leaves to the default.
 
@@ -180,7 +154,7 @@ def _validate(values: dict[str, Any]) -> tuple[Config, dict[str, str]]:
     """Returns the config that the valid values make, and a message for each key that was rejected."""
     rejected = {}
     try:
-        Config.model_validate(_nest(values))
+        config_from(values)
     except ValidationError as errors:
         rejected = validation_problems(errors, hide=SECRET_KEYS)
     for key, value in values.items():
@@ -198,7 +172,7 @@ def _validate(values: dict[str, Any]) -> tuple[Config, dict[str, str]]:
         return any(bad == key or bad.startswith(f"{key}.") for bad in rejected)
 
     valid = {key: value for key, value in values.items() if not is_rejected(key)}
-    return Config.model_validate(_nest(valid)), rejected
+    return config_from(valid), rejected
 
 
 def validation_problems(errors: ValidationError, hide: tuple[str, ...]) -> dict[str, str]:
@@ -224,34 +198,6 @@ def validation_problems(errors: ValidationError, hide: tuple[str, ...]) -> dict[
 def _quoted(value: object, instead: str) -> str:
     """Returns a wrong value as a message shows it. It may have been meant for any setting, and so hold a secret."""
     return instead if secret_in(value) else repr(value)[:SHOWN_CHARACTERS]
-
-
-def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns nested sections into one mapping with dotted keys."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if value is None and key in SECTIONS:  # YAML reads a heading with nothing under it as null.
-            continue
-        # A setting whose value is a mapping stays whole. So does an unknown empty one, so that it is reported.
-        if isinstance(value, dict) and key not in SETTINGS and (value or key in SECTIONS):
-            flat |= flatten(value, f"{key}.")
-        else:
-            flat[key] = value
-    return flat
-
-
-def _nest(values: dict[str, Any]) -> dict[str, Any]:
-    """Turns dotted keys back into nested sections."""
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-        if value is not None or SETTINGS[key].default != "":  # An empty path may be written as null.
-            node[name] = value
-    return tree
 
 
 def find_recipe(name: str, beside: Path) -> Path:

@@ -154,6 +154,15 @@ def missing_endpoints(config: Config) -> Iterator[str]:
         yield "selfplay.constructor is external, so it needs constructor.url and constructor.model."
 
 
+def endpoint_problems(endpoints: dict[str, EndpointConfig]) -> Iterator[str]:
+    """Checks the APIs that a run will call. `alive plan` can do without them, so these rules stand apart."""
+    reasons = {"teacher": "The teacher reviews in this run", "constructor": "selfplay.constructor is external"}
+    for name, endpoint in endpoints.items():
+        if not endpoint.url:
+            yield f"{reasons[name]}, so it needs {name}.url and {name}.model."
+        yield from key_problems(endpoint)
+
+
 def key_problems(endpoint: EndpointConfig) -> Iterator[str]:
     """Yields a message if the endpoint's key could not be sent."""
     key = os.environ.get(endpoint.key_source, "").strip()

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError
 
 from megatron_alive.config.gpus import as_gigabytes, standard_name
+from megatron_alive.config.traits import Free, Function, Trait
 from megatron_alive.models.adapters import Lora, Target
 from megatron_alive.text import default_prompts
 from megatron_alive.text.templates import HINTS
@@ -34,6 +35,9 @@ OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?", re.
 USUAL_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (0.2, 0.2)}
 Gpu = Annotated[str, BeforeValidator(standard_name)]
 Term = Literal["constructor", "solver", "fcp", "distill", "sft", "sdpo"]
+Preset = Literal["wikipedia", "big-math", "webinstruct", "numinamath", "code-contests", "swe-smith"]
+CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
+JUDGE = Function(("answer", "target"), ("auto", "exact", "number", "letter", "formula"))
 
 
 class Section(BaseModel):
@@ -43,7 +47,7 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    path: str = ""
+    path: Free[Annotated[str, Trait.MODEL]] = ""
     """The model to train, which is required: a hub name, a Hugging Face folder, or a Megatron checkpoint written by
     this project.
     """
@@ -64,40 +68,45 @@ class SourceConfig(Section):
         "encoding",
     )  # fmt: skip
 
-    path: str = ""
+    path: Free[Annotated[str, Trait.DATA]] = ""
     """The corpus to train on: a file, folder or glob; a hub dataset as `hf:owner/name`; `builtin:sample`, a small
     model-written corpus; or `builtin:equations`, a generated one.
     """
-    preset: Literal["wikipedia", "big-math", "webinstruct", "numinamath", "code-contests", "swe-smith"] | None = None
+    preset: Free[Preset | None] = None
     """Selects one of the paper's corpora and the way to read its columns. It is loaded from the hub, or from `path` if
     that is set.
     """
-    subset: str = ""
+    subset: Free[str] = ""
     """The subset (configuration name) to load when the corpus is a hub dataset."""
-    split: Name = "train"
+    split: Free[Name] = "train"
     """The split to load when the corpus is a hub dataset."""
-    formats: FileFormats = ()
+    formats: Free[FileFormats] = ()
     """Which formats of file are read from a folder or glob. Give one or a list; `arrow` includes Parquet.
     If unset, all are read, except source files in a folder whose other files are only JSON, CSV, Parquet or Arrow.
     """
-    column: str = ""
-    """The column that holds each document's text or chat, or a [path](corpora.md#nested-columns) into a nested column,
-    such as `page.body`. If unset, the column is found by its [usual name](corpora.md#columns).
+    column: Free[str] = ""
+    """The column that holds each document's text or chat, or a [path](guides/corpora.md#nested-columns) into a nested
+    column, such as `page.body`. If unset, the column is found by its [usual name](guides/corpora.md#columns).
     """
-    template: str = ""
+    template: Free[str] = ""
     """A template that builds each document's text from several columns, such as `{title}: {text}`."""
-    question: str = ""
+    question: Free[str] = ""
     """The column or dotted path that holds a record's question, if its name is unusual. It may also be a template over
     several columns, such as `{question} {options}`.
     """
-    solution: str = ""
+    solution: Free[str] = ""
     """The column or dotted path that holds a record's worked solution, if its name is unusual."""
-    answer: str = ""
+    answer: Free[str] = ""
     """The column or dotted path that holds a record's final answer, if its name is unusual."""
-    records: str = ""
+    records: Free[str] = ""
     """The name of the list that holds the records, in a JSON file that is one object with other text in it too."""
-    encoding: str = ""
+    encoding: Free[str] = ""
     """The text encoding of the corpus's files. If unset, UTF-8, UTF-16 or UTF-32 is detected from each file."""
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """Returns the settings that change how the source is read. Each combination of them has its own index."""
+        return self.model_dump(include=SourceConfig.model_fields.keys() - {"path"})
 
 
 class WeightedSource(SourceConfig):
@@ -106,7 +115,7 @@ class WeightedSource(SourceConfig):
 
 
 class DataConfig(SourceConfig):
-    sources: tuple[WeightedSource, ...] = ()
+    sources: Free[Annotated[tuple[WeightedSource, ...], Trait.DATA]] = ()
     """A list of sources to mix, in place of a single one. Each entry takes the keys from `path` to `encoding`, and a
     `weight` that sets its share of the chunks.
     """
@@ -116,7 +125,7 @@ class DataConfig(SourceConfig):
     """
     question_in_every_chunk: bool = True
     """When a question-and-answer record is cut, each chunk of its solution begins with the question."""
-    cache: str = ""
+    cache: Free[Annotated[str, Trait.FOLDER]] = ""
     """The folder that keeps an indexed copy of each source of 32 MB or more, so that it is read only once. If unset, it
     is `~/.cache/megatron-alive/corpora`.
     """
@@ -133,7 +142,7 @@ class SelfPlayConfig(Section):
     """How many solutions the solver samples for each task (N), like `rollout.n` in verl. Training the constructor or
     the solver needs at least 2.
     """
-    constructor: Name = "policy"
+    constructor: Annotated[Name, Function(("document", "rng"), CONSTRUCTORS)] = "policy"
     """Who makes the tasks. `policy` is the model being trained, `random` hides random spans, and `questions` takes the
     corpus's own fixed questions. `frozen` is a second model that does not train, `decoupled` is a second model that
     trains separately, and `external` is a model behind an API; the `constructor` section sets these up.
@@ -141,7 +150,7 @@ class SelfPlayConfig(Section):
     """
     task: Literal["span", "problem"] = "span"
     """What a constructor writes. A `span` is hidden in a document, and is the target. A `problem` needs no corpus, and
-    its target is the answer that the solver [gives most often](rivals.md#r-zero).
+    its target is the answer that the solver [gives most often](guides/experiments.md#r-zero).
     """
     votes: Annotated[int, Field(ge=2)] = 10
     """How many answers are sampled to find a problem's target. They are not trained on."""
@@ -160,24 +169,26 @@ class SelfPlayConfig(Section):
     and only as far as the reviewer tells the run's right solutions from its wrong ones. With `all`, as in the paper,
     every solution is reviewed and every review counts in full.
     """
-    matcher: Name = "auto"
+    matcher: Annotated[Name, Function(("answer", "target"), ("auto", "exact"))] = "auto"
     """How an answer is checked against its target. `exact` is exact match. `auto` also compares formulas by value, in
     documents of the maths presets. A `module:function` takes the answer and the target, and returns whether they match.
     """
-    solver_reward: Name = "paper"
-    """A solution's reward: `paper` for its match plus the weighted review score, or [your own](rewards.md)
-    `module:function`, which takes a solution and returns a number or a dict of named parts.
+    solver_reward: Annotated[Name, Function(("solution",), ("paper",))] = "paper"
+    """A solution's reward: `paper` for its match plus the weighted review score, or [your
+    own](guides/extending.md#a-reward) `module:function`, which takes a solution and returns a number or a dict of named
+    parts.
     """
-    constructor_reward: Name = "paper"
-    """A task's reward: `paper` for 1 minus its accuracy, and 0 if nothing solved it, or [your own](rewards.md)
-    `module:function`, which takes a task and returns a number or a dict of named parts.
+    constructor_reward: Annotated[Name, Function(("task",), ("paper",))] = "paper"
+    """A task's reward: `paper` for 1 minus its accuracy, and 0 if nothing solved it, or [your
+    own](guides/extending.md#a-reward) `module:function`, which takes a task and returns a number or a dict of named
+    parts.
     """
     replace_repeats: bool = True
     """When a model names a span that an earlier task of the document hides, [a random span](method.md#repeats) is
     played in its place, and the constructions that named the span share its reward.
     """
     repeat_penalty: NonNegative = 0.0
-    """A task's reward is lowered by this times the [fraction of tasks that are like it](guards.md)."""
+    """A task's reward is lowered by this times the [fraction of tasks that are like it](method.md#optional-guards)."""
     hide_target_from_fcp: bool = True
     """Masks the target and the solution's own answer in the critique of FCP's prompt, so that the model cannot learn
     to copy either from there.
@@ -208,7 +219,7 @@ class SelfPlayConfig(Section):
     """A span that occurs more often than this in its document makes the task invalid. 0 means no limit."""
     case_sensitive: bool | None = None
     """Whether exact match tells upper case from lower case. If unset, it does so only for records whose
-    [columns](corpora.md#columns) are those of a code dataset.
+    [columns](guides/corpora.md#columns) are those of a code dataset.
     """
     long_target_tokens: Count = 16
     """A target with at least this many tokens counts as long, and gets `score_weight_long` instead of
@@ -224,6 +235,18 @@ class SelfPlayConfig(Section):
     def keeps_case(self, is_code: bool) -> bool:
         """Returns whether exact match is case-sensitive for a document of this kind."""
         return is_code if self.case_sensitive is None else self.case_sensitive
+
+    def gives_samples_for(self, term: str) -> bool:
+        """Tells whether these roles write what a loss term trains on."""
+        possible = {
+            "constructor": self.constructor in ("policy", "decoupled"),
+            "solver": self.solver == "policy",
+            "fcp": self.reviewer != "none",
+            "distill": self.reviewer == "teacher",
+            "sft": True,
+            "sdpo": self.solver == "policy",
+        }
+        return possible[term]
 
     @property
     def cuts_documents(self) -> bool:
@@ -261,8 +284,8 @@ class ConstructorConfig(RoleConfig):
     template: Name = default_prompts.CONSTRUCTOR
     """The prompt that asks the constructor to choose a span to hide. Its one field is `{document}`."""
     examples: tuple[Example, ...] = ()
-    """[Worked examples](prompts.md#examples-and-first-words) that precede the prompt, as earlier chat turns or as text.
-    Each has the `fields` of the template, and a `reply`.
+    """[Worked examples](guides/prompts.md#examples-and-first-words) that precede the prompt, as earlier chat turns or
+    as text. Each has the `fields` of the template, and a `reply`.
     """
     reply_start: str = ""
     """The first words of the constructor's reply. They end its prompt, and so are read with the reply but not trained.
@@ -334,7 +357,8 @@ class FeedbackConfig(Section):
 class PromptsConfig(Section):
     style: Literal["auto", "chat", "plain"] = "auto"
     """How prompts are formatted: `chat` uses the tokenizer's chat template, and `plain` uses `plain_format`. `auto`
-    means `chat` for a chat model and `plain` for a [base model](prompts.md#base-models), even one with a chat template.
+    means `chat` for a chat model and `plain` for a [base model](guides/prompts.md#base-models), even one with a chat
+    template.
     """
     plain_format: Name = "{prompt}\n\nResponse:\n"
     """The text that surrounds every prompt in the plain style. `{prompt}` stands for the role's filled template."""
@@ -343,8 +367,9 @@ class PromptsConfig(Section):
     chat template's own default applies. Benchmarks do not get it.
     """
     thinking: bool | None = None
-    """Turns thinking on or off, by [the chat template's switch](prompts.md#thinking). If unset, the template's own
-    default applies."""
+    """Turns thinking on or off, by [the chat template's switch](guides/prompts.md#thinking). If unset, the template's
+    own default applies.
+    """
     constructor: ConstructorConfig = ConstructorConfig()
     solver: SolverConfig = SolverConfig()
     reviewer: ReviewerConfig = ReviewerConfig()
@@ -379,7 +404,7 @@ class ObjectiveConfig(Section):
     terms: tuple[Term, ...] = ("constructor", "solver", "fcp")
     """The loss terms that self-play trains. `constructor` and `solver` are the policy-gradient losses of those roles.
     Three are likelihood losses: `fcp` on each solution given its critique, `distill` on the teacher's reviews, and
-    `sft` on the solutions that match their target. `sdpo` is [self-distillation](rivals.md#sdpo-judge).
+    `sft` on the solutions that match their target. `sdpo` is [self-distillation](guides/experiments.md#sdpo-judge).
     """
     turns: tuple[Count, Count] | None = None
     """Trains the `constructor` term alone for the first number of steps, then the other terms for the second, and so
@@ -399,7 +424,7 @@ class ObjectiveConfig(Section):
     CISPO weighs each token's log-probability by its advantage and its clipped, detached ratio, so that a clipped token
     keeps its gradient.
     """
-    loss: Name | None = None
+    loss: Annotated[Name | None, Function(("tokens",))] = None
     """A `FILE:FUNCTION` of your own, which replaces the surrogate of `algorithm` in the policy terms. It takes one
     object with the flat tensors `logprobs`, `old_logprobs` and `advantages`, one value a response token, and the
     sequences' `lengths`. It returns each token's loss.
@@ -498,9 +523,9 @@ class OptimizerConfig(Section):
     """The small constant that AdamW adds to its denominator."""
     max_grad_norm: Positive = 1.0
     """A gradient whose norm is larger than this is scaled down to this norm."""
-    max_skipped_updates: Count = 3
+    max_skipped_updates: Free[Count] = 3
     """An update whose gradient is not finite is skipped. The run stops after this many skipped updates in a row."""
-    offload: bool = False
+    offload: Free[bool] = False
     """Keeps the master weights and Adam's state in host memory, and runs the optimizer step there. It works only when
     training on GPUs.
     """
@@ -543,38 +568,39 @@ def _switch_or(word: str) -> WrapValidator:
 
 
 class ActorConfig(Section):
-    row_tokens: Count = 8192
+    row_tokens: Free[Count] = 8192
     """The most tokens that are packed into one micro-batch. A longer sequence gets a micro-batch to itself. It changes
     memory use but not the gradient, except for that of the load-balancing loss.
     """
-    recompute: Annotated[bool | Literal["auto"], _switch_or("auto")] = False
+    recompute: Free[Annotated[bool | Literal["auto"], _switch_or("auto")]] = False
     """Recomputes each layer's activations in the backward pass, to save memory. `auto` keeps those of as many layers as
-    it [measures to fit](runs.md#gpu-memory), and the logits too. If it still runs out of memory, the run goes on from
-    its last checkpoint with more recomputation. On a CPU it means `true`.
+    it [measures to fit](scale/scaling.md#recomputation), and the logits too. If it still runs out of memory, the run
+    goes on from its last checkpoint with more recomputation. On a CPU it means `true`.
     """
-    kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
+    kernels: Free[Literal["auto", "transformer_engine", "torch"]] = "auto"
     """Which kernels the trainer's layers use. On a GPU, `auto` takes Transformer Engine and FlashAttention 3 if they
     are installed, and PyTorch otherwise. `transformer_engine` also refuses to run where that is not available.
     """
-    compile: Annotated[bool | Literal["auto"], _switch_or("auto")] = "auto"
+    compile: Free[Annotated[bool | Literal["auto"], _switch_or("auto")]] = "auto"
     """Fuses norms, rotation, activations and the softmax with `torch.compile`, which needs a C++ compiler and slows the
     first step. `auto` does so on a GPU only.
     """
-    dispatcher: Literal["alltoall", "flex"] = "alltoall"
+    dispatcher: Free[Literal["alltoall", "flex"]] = "alltoall"
     """How tokens reach the experts of other ranks. `flex` uses DeepEP, and needs it, Transformer Engine, bfloat16, and
     NVLink between the ranks of an expert-parallel group.
     """
-    overlap_communication: bool = False
+    overlap_communication: Free[bool] = False
     """Sums gradients over the ranks during the backward pass, and gathers new weights during the next forward pass.
     It has no effect with LoRA.
     """
     replay_routing: Annotated[bool | Literal["sampler"], _switch_or("sampler")] = False
     """In an MoE, `true` makes the later updates of a step send each token to the experts that the trainer chose when it
-    computed the old log-probabilities. With `sampler`, all updates use [those that vLLM chose](stability.md#routing).
+    computed the old log-probabilities. With `sampler`, all updates use [those that vLLM
+    chose](scale/scaling.md#keeping-an-moe-stable).
     """
     freeze_router: bool = False
     """Keeps the weights of an MoE's routers fixed during training."""
-    timeout_seconds: Positive = 900
+    timeout_seconds: Free[Positive] = 900
     """The run ends with an error if a rank gives no sign of life, or no rank makes any progress, for this many seconds.
     An update or a save may take longer, as long as it advances.
     """
@@ -586,7 +612,9 @@ class ActorConfig(Section):
 
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=0, le=1024)] = 0
-    """Trains [LoRA adapters](lora.md) of this rank, and freezes the model. With 0, the whole model trains."""
+    """Trains [LoRA adapters](guides/models.md#lora) of this rank, and freezes the model. With 0, the whole model
+    trains.
+    """
     alpha: Positive = 32
     """An adapter's product is multiplied by `alpha` / `rank`."""
     targets: Annotated[tuple[Target, ...], Field(min_length=1)] = ("attention", "mlp", "experts")
@@ -602,7 +630,7 @@ class RolloutConfig(Section):
     """How many vLLM servers to start."""
     tensor: Count = 1
     """The tensor-parallel size of each vLLM server."""
-    urls: tuple[Name, ...] = ()
+    urls: Annotated[tuple[Name, ...], Trait.ADDRESS] = ()
     """The addresses of servers that are already running, from `alive serve`. The run uses them instead of starting its
     own.
     """
@@ -612,7 +640,7 @@ class RolloutConfig(Section):
     """
     colocate: bool = False
     """Has the trainer and the servers take turns on the same GPUs. The servers sleep during the update, and the trainer
-    moves its state to host memory while they generate.
+    moves its state to host memory while they generate. This is implied on a machine with one GPU.
     """
     shared_gpus: bool = False
     """Runs the vLLM servers on the trainer's GPUs without taking turns, so both keep their memory all the time. Without
@@ -620,8 +648,7 @@ class RolloutConfig(Section):
     """
     memory_share: Share | None = None
     """The fraction of each GPU's memory that a server may use for its weights and KV cache (vLLM's
-    `gpu_memory_utilization`). If unset, it is 0.85. With `rollout.colocate` it is 0.8, or 0.4 each for two models. On
-    a GPU that is shared without taking turns it is 0.3.
+    `gpu_memory_utilization`). If unset, it is 0.85. With `rollout.colocate` it is 0.8, or 0.4 each for two models.
     """
     cpu_cache_gb: Count = 2
     """The size of each server's KV cache in GB, when it runs without a GPU."""
@@ -643,36 +670,36 @@ class RolloutConfig(Section):
     """
     timeout_seconds: Positive = 900
     """A server that has work but gives no answer for this many seconds is taken to be hung, and is restarted."""
-    arguments: tuple[Name, ...] = ()
+    arguments: Annotated[tuple[Name, ...], Trait.PASSED_ON] = ()
     """Extra command-line arguments for `vllm serve`, such as `[--max-num-seqs=256]`."""
 
 
 class EndpointConfig(Section):
-    url: str = ""
+    url: Free[Annotated[str, Trait.ADDRESS]] = ""
     """The base URL of the OpenAI-compatible API that serves this model, such as `https://api.example.com/v1`."""
     model: str = ""
     """The name by which the API knows the model."""
-    key_variable: str = ""
+    key_variable: Free[Annotated[str, Trait.KEY_VARIABLE]] = ""
     """The name of the environment variable that holds the API key. If unset, OpenAI's own API gets `OPENAI_API_KEY`,
-    and any other gets [no key](teacher.md#keys).
+    and any other gets [no key](guides/teacher.md#keys).
     """
     max_tokens: Count = 2048
     """The most tokens in one reply from the API, including any thinking."""
     temperature: NonNegative | None = None
     """The sampling temperature to ask the API for. If unset, none is sent, since many thinking models refuse one."""
-    options: dict[str, Any] = Field(default={})
+    options: Annotated[dict[str, Any], Trait.PASSED_ON] = Field(default={})
     """Extra fields for each API request. A null removes a field, as in `{max_tokens: null, max_completion_tokens:
     4096}`. They are stored with the run, so a key among them is refused.
     """
-    max_requests: Count = 32
+    max_requests: Free[Count] = 32
     """The most requests that may be in flight to the API."""
-    timeout_seconds: Positive = 300
+    timeout_seconds: Free[Positive] = 300
     """How many seconds to wait for the reply to one API request."""
-    patience_seconds: NonNegative = 900
+    patience_seconds: Free[NonNegative] = 900
     """Failed API requests are retried. When they have failed for this many seconds with no success in between, the run
     saves and stops.
     """
-    max_total_tokens: Whole = 0
+    max_total_tokens: Free[Whole] = 0
     """The run saves and stops when the API's prompts and replies have used this many tokens in all. 0 means no limit.
     """
 
@@ -701,23 +728,23 @@ class TeacherConfig(EndpointConfig):
     """
     reviews_per_step: Whole = 0
     """The teacher reviews at most this many of a step's solutions, drawn at random. 0 means all of them."""
-    stage: Literal["live", "generate", "train"] = "live"
-    """Which stage of the [staged warm-up](teacher.md#in-three-stages) `alive launch` runs. `generate` writes the
+    stage: Free[Literal["live", "generate", "train"]] = "live"
+    """Which stage of the [staged warm-up](guides/teacher.md#in-three-stages) `alive launch` runs. `generate` writes the
     solutions to be reviewed, and `train` trains on the stored reviews. `live` is not staged: it calls the teacher
     during training.
     """
 
 
 class SecondModelConfig(EndpointConfig):
-    path: str = ""
+    path: Free[Annotated[str, Trait.MODEL]] = ""
     """The second model, which makes the tasks when `selfplay.constructor` is `frozen` or `decoupled`. If unset, it is
     `model.path`. The API settings from `url` to `max_total_tokens` apply only to an `external` constructor.
     """
-    servers: Count = 1
+    servers: Free[Count] = 1
     """How many vLLM servers to start for the second model. Its servers, and its trainer if it is `decoupled`, have the
     same parallel layout as the policy's.
     """
-    urls: tuple[Name, ...] = ()
+    urls: Free[Annotated[tuple[Name, ...], Trait.ADDRESS]] = ()
     """The addresses of servers for the second model that are already running, as `rollout.urls` is for the policy."""
 
 
@@ -727,7 +754,7 @@ class CustomBenchmark(Section):
     question: str = ""
     answer: str = ""
     options: str = ""
-    judge: Name = "auto"
+    judge: Annotated[Name, JUDGE] = "auto"
     prompt: str = ""
     pattern: str = ""
     samples: Count | None = None
@@ -736,9 +763,9 @@ class CustomBenchmark(Section):
 
 
 class EvalConfig(Section):
-    benchmarks: tuple[Name, ...] = ()
-    """The [benchmarks](evaluation.md#benchmarks) that a run scores before its first step and after its last. A name
-    that is not built in is [your own](evaluation.md#your-own-benchmark), and needs a file in `data`.
+    benchmarks: Free[tuple[Name, ...]] = ()
+    """The [benchmarks](guides/evaluation.md#benchmarks) that a run scores before its first step and after its last. A
+    name that is not built in is [your own](guides/evaluation.md#your-own-benchmark), and needs a file in `data`.
     """
     heldout_documents: Whole = 0
     """How many documents of the corpus are held out of training. The model is scored on fixed masked spans in them, at
@@ -748,26 +775,26 @@ class EvalConfig(Section):
     """The largest fraction of a source's documents that is held out. A small one then gives fewer than its part of
     `heldout_documents`. The GPU recipes set 0.1.
     """
-    every: Whole = 0
+    every: Free[Whole] = 0
     """Also evaluates at this interval, in steps. With 0, a run evaluates only at its start and its end."""
-    stop_on_decline: bool = True
-    """The run saves and [stops](runs.md#when-a-run-gives-up) when its held-out score is clearly below its first one
-    twice in a row.
+    stop_on_decline: Free[bool] = True
+    """The run saves and [stops](guides/runs.md#when-a-run-gives-up) when its held-out score is clearly below its first
+    one twice in a row.
     """
     masks_per_document: Count = 4
     """The most masked spans that are scored in each held-out document."""
-    masks_by: Name = "random"
+    masks_by: Annotated[Name, Function(("document", "rng"), ("random",))] = "random"
     """How the spans in held-out documents are chosen: `random`, or a `module:function` that names a
-    [task source](experiments.md#your-own-task-source-or-matcher).
+    [task source](guides/extending.md#a-task-source-or-a-matcher).
     """
     mask_words: Count = 1
     """The longest span that `random` masks in a held-out document, in words."""
-    data: dict[str, Name] = Field(default={})
+    data: Annotated[dict[str, Name], Trait.DATA] = Field(default={})
     """Maps a benchmark to its file or hub dataset, as in `{gsm8k: test.jsonl}`. For a built-in benchmark, that replaces
     the usual dataset.
     """
     custom: dict[str, CustomBenchmark] = Field(default={})
-    """Maps a benchmark to [how it is read, asked and judged](evaluation.md#your-own-benchmark), as in
+    """Maps a benchmark to [how it is read, asked and judged](guides/evaluation.md#your-own-benchmark), as in
     `{mine: {judge: number}}`. `question`, `answer` and `options` name columns. `judge` is `auto`, `exact`, `number`,
     `letter`, `formula` or `FILE:FUNCTION`. `prompt` is a template with `{question}`, and `pattern` is a regular
     expression that reads the answer. `samples` overrides `eval.samples`. `subset` and `split` choose from a hub
@@ -790,7 +817,7 @@ class EvalConfig(Section):
     """A positive critique on which every answer is conditioned, as a model that was trained by FCP alone needs.
     Held-out masks then get FCP's prompt, and a benchmark's question follows `prompts.fcp.prefix`.
     """
-    base: str = ""
+    base: Free[Annotated[str, Trait.MODEL]] = ""
     """A model for `alive eval` to compare with. It is the same as that command's `--base`."""
 
     @property
@@ -825,45 +852,45 @@ class CheckpointConfig(Section):
 
 
 class RunConfig(Section):
-    dir: Name = "runs/alive"
+    dir: Free[Annotated[Name, Trait.FOLDER]] = "runs/alive"
     """The folder for the run's checkpoints and records. If it already holds a run, that run is resumed."""
-    steps: Count = 2048
+    steps: Free[Count] = 2048
     """How many steps to train for. A run with `replay` that does not set this takes every recorded step."""
-    tokens: Whole = 0
+    tokens: Free[Whole] = 0
     """Also ends the run after the step in which it reaches this many generated tokens in all. 0 means no limit."""
-    patience: Whole = 20
-    """The run saves and [stops](runs.md#when-a-run-gives-up) after this many steps in a row in which no task was
+    patience: Free[Whole] = 20
+    """The run saves and [stops](guides/runs.md#when-a-run-gives-up) after this many steps in a row in which no task was
     usable. 0 means never.
     """
-    function_seconds: Positive = 600
+    function_seconds: Free[Positive] = 600
     """The longest that one call of a function of your own, such as a reward, a matcher, a task source or a judge, may
     take. After that the run saves and stops with an error.
     """
     seed: Whole = 0
     """The seed for the order of the documents and for sampling."""
-    episodes_kept: Whole = 8
+    episodes_kept: Free[Whole] = 8
     """How many of each step's documents are written to `episodes/`, with their tasks, solutions and reviews."""
-    record_samples: bool = False
+    record_samples: Free[bool] = False
     """Also writes each step's training samples to `samples/`, so that another run can `replay` them."""
-    replay: str = ""
+    replay: Annotated[str, Trait.FOLDER] = ""
     """The folder of an earlier run whose `samples/` to train on. Such a run needs no corpus and no server."""
-    branch_from: str = ""
+    branch_from: Annotated[str, Trait.FOLDER] = ""
     """A checkpoint of another run, or that run's folder for its newest one. This run then
-    [goes on from its step](runs.md#branches), optimizer state and place in the corpus, with its own settings.
+    [goes on from its step](guides/runs.md#branches), optimizer state and place in the corpus, with its own settings.
     """
-    profile_steps: tuple[Count, ...] = ()
-    """The steps whose updates [torch's profiler](speed.md#profiling-a-run) records, on every rank, into `profiles/`."""
-    tensorboard: bool = True
+    profile_steps: Free[tuple[Count, ...]] = ()
+    """The steps whose updates [torch's profiler](guides/runs.md#metrics) records, on every rank, into `profiles/`."""
+    tensorboard: Free[bool] = True
     """Also writes the metrics to `tensorboard/`."""
-    wandb: str = ""
+    wandb: Free[str] = ""
     """A Weights & Biases project, or `entity/project`, that also gets the metrics. If unset, nothing is sent."""
-    accept_changes: bool = False
+    accept_changes: Free[bool] = False
     """Resumes a run even though the model, the corpus or a setting that affects learning has changed."""
 
 
 class PlanConfig(Section):
     gpu: Gpu | None = None
-    """The GPU that `alive plan` checks the run against: one of the [known names](scaling.md#your-hardware), such as
+    """The GPU that `alive plan` checks the run against: one of the [known names](scale/scaling.md#planning), such as
     `h100` or `NVIDIA H100 80GB HBM3`, or the size of its memory, such as `48GB`.
     """
     gpus_per_node: Annotated[int, Field(ge=1, le=72)] = 8
@@ -893,16 +920,16 @@ class Config(Section):
     prompts: PromptsConfig = PromptsConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    parallel: ParallelConfig = ParallelConfig()
+    parallel: Free[ParallelConfig] = ParallelConfig()
     actor: ActorConfig = ActorConfig()
     lora: LoraConfig = LoraConfig()
-    rollout: RolloutConfig = RolloutConfig()
+    rollout: Free[RolloutConfig] = RolloutConfig()
     teacher: TeacherConfig = TeacherConfig()
     constructor: SecondModelConfig = SecondModelConfig()
     eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    checkpoint: Free[CheckpointConfig] = CheckpointConfig()
     run: RunConfig = RunConfig()
-    plan: PlanConfig = PlanConfig()
+    plan: Free[PlanConfig] = PlanConfig()
 
     @property
     def generates(self) -> bool:
@@ -912,12 +939,14 @@ class Config(Section):
     @property
     def reads_corpus(self) -> bool:
         """Returns whether self-play, or else the held-out masks, need documents."""
+        if self.run.replay:
+            return False
         is_given = bool(self.data.path or self.data.preset or self.data.sources)
         return self.selfplay.task == "span" or (is_given and bool(self.eval.heldout_documents))
 
     @property
     def holds_out(self) -> bool:
-        return bool(self.eval.heldout_documents) and self.reads_corpus and not self.run.replay
+        return bool(self.eval.heldout_documents) and self.reads_corpus
 
     @property
     def teacher_template(self) -> str:
