@@ -31,6 +31,7 @@ def usual_protocol(config: Config, is_chat: bool) -> dict[str, Any]:
         "prompt": f"zero-shot, {'chat' if is_chat else 'plain'}: {INSTRUCTION.format('…')}",
         "thinking": config.prompts.thinking,
         "temperature": config.eval.temperature_for(samples),
+        **({"top_p": config.eval.top_p} if config.eval.top_p < 1 else {}),  # A key without it means 1.
         "samples": samples,
         "max_tokens": config.eval.max_tokens,
     }

@@ -47,13 +47,15 @@ class EvalSet:
     protocol: dict[str, Any] = field(default_factory=dict)  # where it departs from the usual one
     samples: int = 1  # answers to each question
     temperature: float = 0.0
+    top_p: float = 1.0
 
     def sampled_as(self, settings: EvalConfig) -> "EvalSet":
-        """Returns the set with the samples and the temperature that the settings give it."""
+        """Returns the set with the samples, the temperature and the top-p that the settings give it."""
         samples = samples_for(settings, self.name)
         temperature = settings.temperature_for(samples)
         own = {} if samples == (settings.samples or 1) else {"samples": samples, "temperature": temperature}
-        return replace(self, samples=samples, temperature=temperature, protocol=self.protocol | own)
+        protocol = self.protocol | own
+        return replace(self, samples=samples, temperature=temperature, top_p=settings.top_p, protocol=protocol)
 
     @property
     def context(self) -> int:

@@ -88,6 +88,7 @@ class Evaluator:
                 prompt_ids=prompt,
                 max_tokens=room,
                 temperature=eval_set.temperature,
+                top_p=eval_set.top_p,
                 seed=request_seed(eval_set.name, question.id, sample),
                 stop_ids=self._tokenizer.stop_ids,
                 stop_texts=eval_set.stop,

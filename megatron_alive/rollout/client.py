@@ -177,7 +177,7 @@ class CompletionsClient(Client):
 
     def _route_and_body(self, request: Request) -> tuple[str, dict[str, Any]]:
         # Without these, a server that we did not start would take them from the model's generation_config.json.
-        neutral = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+        neutral = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
         body = {"prompt": request.prompt_ids, "return_token_ids": True} | neutral | _sampling(request)
         return "/v1/completions", body
 
@@ -245,6 +245,7 @@ def _sampling(request: Request) -> dict[str, Any]:
     return {
         "max_tokens": request.max_tokens,
         "temperature": request.temperature,
+        "top_p": request.top_p,
         "seed": request.seed,
         "stop_token_ids": request.stop_ids,
         "stop": request.stop_texts[:SERVER_STOP_TEXTS],

@@ -61,7 +61,7 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
         options["block-size"] = 32
         flags.append("enforce-eager")
         if sharing.colocated:
-            options["worker-cls"] = "megatron_alive.rollout.vllm_plugin.cpu_sleep.SleepingCpuWorker"
+            options["worker-cls"] = "megatron_alive.rollout.vllm_plugin.cpu_worker.SleepingCpuWorker"
         environment |= {"VLLM_CPU_KVCACHE_SPACE": str(rollout.cpu_cache_gb), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         environment["TORCHDYNAMO_DISABLE"] = "1"  # or the first request waits for a compiler
         if rollout.tensor == 1:

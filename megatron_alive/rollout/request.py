@@ -26,6 +26,7 @@ class Request:
     seed: int
     stop_ids: tuple[int, ...] = ()
     stop_texts: tuple[str, ...] = ()
+    top_p: float = 1.0  # It narrows which tokens are sampled, and changes none of their log-probabilities.
     affinity: Affinity = field(default_factory=Affinity)
     wants_logprobs: bool = True
     wants_routes: bool = False

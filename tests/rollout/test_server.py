@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from transformers import TopPLogitsWarper
 
 from megatron_alive import load_config
 from megatron_alive.base.key import authorization, run_key
@@ -23,7 +24,7 @@ from megatron_alive.objective.samples import Sample
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import local_placement
 from megatron_alive.records.folder import RunFolder
-from megatron_alive.rollout.client import Client
+from megatron_alive.rollout.client import Client, CompletionsClient
 from megatron_alive.rollout.request import Request
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.sampler import Sampler
@@ -69,10 +70,10 @@ def served(request, tiny, tmp_path_factory):
         yield state
 
 
-def generate(served, count, max_tokens=16, stop_ids=()):
+def generate(served, count, max_tokens=16, stop_ids=(), top_p=1.0):
     async def ask():
         async with served.servers.client(Client, 64) as client:
-            request = Request(PROMPT, max_tokens, TEMPERATURE, 0, stop_ids, versions=served.versions)
+            request = Request(PROMPT, max_tokens, TEMPERATURE, 0, stop_ids, top_p=top_p, versions=served.versions)
             completions = await asyncio.gather(*(client.generate(replace(request, seed=n)) for n in range(count)))
             return completions, sum(completion.cached_tokens for completion in completions)
 
@@ -93,6 +94,31 @@ def test_vllm_loads_an_export_as_it_is(served):
 def test_a_generation_config_with_top_k_does_not_narrow_sampling(served):
     completions, _ = generate(served, 48, max_tokens=1)
     assert len({int(completion.ids[0]) for completion in completions}) > 15
+
+
+def outside_the_nucleus(model, ids, top_p):
+    """Counts the tokens that transformers would not have sampled."""
+    with torch.no_grad():
+        logits = model(torch.tensor([[*PROMPT, *ids[:-1]]])).logits[0, len(PROMPT) - 1 :]
+    kept = TopPLogitsWarper(top_p)(None, logits / TEMPERATURE).isfinite()
+    return int((~kept[range(len(ids)), ids.tolist()]).sum())
+
+
+def test_top_p_narrows_the_tokens_and_leaves_their_logprobs_as_the_trainer_computes_them(served):
+    """Renormalised over this nucleus, each would be higher by about 0.5."""
+
+    async def sample(kind, top_ps):
+        async with served.servers.client(kind, 64) as client:
+            requests = [Request(PROMPT, 16, TEMPERATURE, seed, top_p=top_p) for seed, top_p in enumerate(top_ps)]
+            return await asyncio.gather(*map(client.generate, requests))
+
+    model = load_model(served.model)
+    mixed = asyncio.run(sample(Client, [0.6, 1.0] * 8))  # Both kinds share a batch.
+    narrowed, whole, evaluated = mixed[::2], mixed[1::2], asyncio.run(sample(CompletionsClient, [0.6] * 8))
+    assert not any(outside_the_nucleus(model, completion.ids, 0.6) for completion in narrowed + evaluated)
+    assert sum(outside_the_nucleus(model, completion.ids, 0.6) for completion in whole) > 20
+    assert len({int(completion.ids[0]) for completion in narrowed}) > 1
+    assert largest_gap(model, mixed) < 1e-4
 
 
 def test_the_token_that_stops_an_output_is_part_of_it(served):
@@ -127,7 +153,7 @@ def test_after_each_update_a_cached_prompt_gets_the_trainers_logprobs(served, tm
     generate(served, 1)
     before = load_model(served.model)
     for step in (1, 2):
-        completions, cached = generate(served, 4)
+        completions, cached = generate(served, 4, top_p=1 / step)
         assert cached > 0
         samples = [Sample(n % 2, "solver", PROMPT, c.ids, n - 1.5, c.logprobs) for n, c in enumerate(completions)]
         assert served.actor.train(samples, step)["logprob_gap"] < TOLERANCE / 10

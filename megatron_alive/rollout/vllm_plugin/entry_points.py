@@ -9,6 +9,7 @@ from megatron_alive.rollout.vllm_plugin import (
     LATENT_VARIABLE,
     ROUTES_VARIABLE,
     SERVER_VARIABLE,
+    patches,
 )
 
 
@@ -18,7 +19,7 @@ def platform() -> str | None:
 
 
 def register() -> None:
-    """Adds our weight transfer engines, mends latent attention, and on a CPU patches vLLM's kernels."""
+    """Adds our weight transfer engines, and applies the patches that `patches.py` lists."""
     if not os.environ.get(SERVER_VARIABLE):
         return
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
@@ -26,17 +27,16 @@ def register() -> None:
 
     for name, kind in ((FILE_ENGINE, "FileEngine"), (IPC_ENGINE, "IpcEngine")):
         WeightTransferEngineFactory.register_engine(name, "megatron_alive.rollout.vllm_plugin.engines", kind)
+    patches.report_logprobs_before_top_p()
     if os.environ.get(LATENT_VARIABLE):
-        from megatron_alive.rollout.vllm_plugin.latent_norms import give_latent_norms_their_epsilon
-
-        give_latent_norms_their_epsilon()
+        patches.give_latent_norms_their_epsilon()
     if current_platform.is_cpu():
         from megatron_alive.rollout.vllm_plugin import cpu
 
         cpu.repack_experts_after_updates()
         cpu.rotate_flat_heads()
         if os.environ.get(ROUTES_VARIABLE):
-            from megatron_alive.rollout.vllm_plugin.cpu_routes import return_routes
+            from megatron_alive.rollout.vllm_plugin.cpu_worker import return_routes
 
             return_routes()
         if platform():

@@ -1,18 +1,20 @@
-"""Has vLLM's CPU runner return the experts that it chose, as its GPU runner does.
+"""Gives vLLM's CPU worker two things that its GPU worker has: the experts that it chose, and sleep."""
 
-The recording, the cache of routes and the reply are all vLLM's. Its CPU runner only lacks the calls to them.
-"""
-
+import math
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.v1.worker.cpu import standalone_model_runner
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 REFUSED_FEATURE = "routed-expert auxiliary outputs"
 
 
 class RoutesCpuRunner(standalone_model_runner.StandaloneCPUModelRunner):
+    """Returns the experts that it chose. The recording, its cache and the reply are vLLM's: only the calls are ours."""
+
     _routes: Any = None
     _step_routes: Any = None  # from the sampling of a step until its output is returned
 
@@ -51,3 +53,36 @@ def return_routes() -> None:
 
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = still_refused
     standalone_model_runner.StandaloneCPUModelRunner = RoutesCpuRunner
+
+
+class SleepingCpuWorker(CPUWorker):
+    """Fills what a GPU would free with NaN, so that a server that is used in the wrong order fails on a CPU too."""
+
+    _has_weights = True
+    _kept_weights: list[torch.Tensor] | None = None
+
+    def sleep(self, level: int = 1) -> None:
+        weights = self._weights()
+        self._kept_weights = [weight.clone() for weight in weights] if level == 1 else None
+        for tensor in weights + self.model_runner.kv_caches:
+            tensor.fill_(math.nan)
+        self._has_weights = False
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if tags is None or "weights" in tags:
+            if self._kept_weights:
+                for weight, kept in zip(self._weights(), self._kept_weights, strict=True):
+                    weight.copy_(kept)
+            self._kept_weights = None
+            self._has_weights = True
+        if tags is None or "kv_cache" in tags:
+            for cache in self.model_runner.kv_caches:
+                cache.zero_()
+
+    def update_weights(self, update_info: Any) -> None:
+        if not self._has_weights:
+            raise RuntimeError("The weights are asleep. On a GPU this would write to memory that is not there.")
+        super().update_weights(update_info)
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [parameter.data for parameter in self.model_runner.get_model().parameters()]

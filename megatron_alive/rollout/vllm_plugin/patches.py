@@ -1,0 +1,74 @@
+"""Every change that we make to vLLM's behaviour. Each relies on the internals of the one version that is pinned.
+
+On a GPU and on a CPU, in this file:
+
+- `report_logprobs_before_top_p`: vLLM would renormalise them over the nucleus, and the trainer does not.
+- `give_latent_norms_their_epsilon`: vLLM gives latent attention's inner norms another epsilon than transformers does.
+
+Only on a CPU, in `cpu.py` and `cpu_worker.py`:
+
+- `CompiledCpuPlatform` loads the kernels that we compiled, since the wheel has none, and needs no Triton.
+- `multiply_few_rows_faster` makes up for the oneDNN products that those kernels lack.
+- `repack_experts_after_updates`: the MoE kernel would read synced weights as if they were packed.
+- `rotate_flat_heads`: the rotary kernel would misread latent attention's heads.
+- `return_routes`: the runner would not say which experts it chose.
+- `SleepingCpuWorker`: the worker would ignore sleep, and so hide a wrong order of turns.
+
+`engines.py` and `guard.py` change nothing: they use vLLM's own registry of engines, and its `--middleware`.
+"""
+
+from functools import wraps
+from typing import Any
+
+from megatron_alive.rollout.vllm_plugin import LATENT_EPSILON_KEY
+
+
+def report_logprobs_before_top_p() -> None:
+    """Has each worker sample from the nucleus, but report log-probabilities of the whole tempered distribution.
+
+    vLLM reports them before the temperature, or after top-p. Either would show as a gap to the trainer's.
+    """
+    # A CPU worker must import vLLM's samplers itself, after it has patched torch. So we wait for its sampler.
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def load_model(wrapper: Any, **options: Any) -> None:
+        wrapper.worker.load_model(**options)
+        if sampler := wrapper.worker.model_runner.sampler:  # Only the last pipeline stage has one.
+            truncate_a_copy(sampler)
+
+    WorkerWrapperBase.load_model = load_model
+
+
+def truncate_a_copy(sampler: Any) -> None:
+    """Both of vLLM's samplers apply top-p in place, and take log-probabilities from the logits that they return."""
+    sample = sampler._sample_random
+
+    def sample_from_a_copy(
+        logits: Any, rows: Any, requests: Any, positions: Any, top_k: Any, top_p: Any, *rest: Any, **options: Any
+    ) -> tuple[Any, Any]:
+        truncated = logits if top_p is None else logits.clone()
+        tokens, _ = sample(truncated, rows, requests, positions, top_k, top_p, *rest, **options)
+        return tokens, logits
+
+    sampler._sample_random = sample_from_a_copy
+
+
+def give_latent_norms_their_epsilon() -> None:
+    """vLLM gives them `rms_norm_eps`. GLM's attention classes derive from these two."""
+    from vllm.model_executor.models import deepseek_v2
+
+    for kind in (deepseek_v2.DeepseekV2Attention, deepseek_v2.DeepseekV2MLAAttention):
+        _set_epsilon_when_built(kind)
+
+
+def _set_epsilon_when_built(kind: Any) -> None:
+    build = kind.__init__
+
+    @wraps(build)
+    def build_and_set(attention: Any, vllm_config: Any, config: Any, *arguments: Any, **options: Any) -> None:
+        build(attention, vllm_config, config, *arguments, **options)
+        for name in ("q_a_layernorm", "kv_a_layernorm"):
+            if hasattr(attention, name):  # Queries need not have a latent.
+                getattr(attention, name).variance_epsilon = getattr(config, LATENT_EPSILON_KEY)
+
+    kind.__init__ = build_and_set

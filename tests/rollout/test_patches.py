@@ -1,0 +1,48 @@
+"""Our patches of the parts of vLLM that only a GPU server runs. test_server.py shows the same of a real server."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron_alive.rollout.vllm_plugin import patches
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu_path]
+
+
+def test_the_gpu_sampler_draws_from_the_nucleus_and_keeps_the_whole_distribution(monkeypatch):
+    """The Triton kernel that draws is replaced by one that takes the least likely token that it may."""
+    from vllm.v1.worker.gpu.sample import sampler as gpu
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    monkeypatch.setattr(gpu, "gumbel_sample", lambda logits, *_, **__: logits.nan_to_num(neginf=9).argmin(-1))
+    probabilities = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2)
+
+    def sample(sampler, top_p):
+        sampler.apply_sampling_params = lambda logits, *_, **__: logits
+        sampler.logprobs_mode, sampler.use_flashinfer, sampler.use_fp64_gumbel = "processed_logprobs", True, False
+        sampler.sampling_states = SimpleNamespace(
+            get_top_k_top_p=lambda *_: (None, top_p, True),
+            temperature=SimpleNamespace(gpu=None),
+            seeds=SimpleNamespace(gpu=None),
+        )
+        tokens, logits = sampler.sample(probabilities.log(), *[None] * 7, return_logprobs=True)
+        return tokens.tolist(), logits.softmax(-1)
+
+    def loaded(sampler):
+        runner = SimpleNamespace()
+        worker = SimpleNamespace(model_runner=runner, load_model=lambda: setattr(runner, "sampler", sampler))
+        WorkerWrapperBase.load_model(SimpleNamespace(worker=worker))
+        return runner.sampler
+
+    top_p = torch.tensor([0.7, 0.9])
+    _, renormalised = sample(object.__new__(gpu.Sampler), top_p)
+    assert renormalised[0].tolist() == pytest.approx([0.625, 0.375, 0, 0]), "vLLM no longer needs the patch."
+
+    monkeypatch.setattr(WorkerWrapperBase, "load_model", None, raising=False)
+    patches.report_logprobs_before_top_p()
+    assert loaded(None) is None
+    for nucleus, least_likely in ((top_p, [1, 2]), (None, [3, 3])):
+        tokens, reported = sample(loaded(object.__new__(gpu.Sampler)), nucleus)
+        assert tokens == least_likely
+        torch.testing.assert_close(reported, probabilities)
