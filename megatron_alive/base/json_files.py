@@ -29,6 +29,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """Reads a JSON Lines file that a run appends to.
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from megatron_alive.base import watchdog
 from megatron_alive.base.errors import PluginError, UserError
+from megatron_alive.base.stop import current_stop
 from megatron_alive.base.watchdog import WATCHDOG, CutShort
 
 FRAMES_SHOWN = 3
@@ -65,7 +66,7 @@ async def call_plugin(setting: str, function: Callable[..., Any], *arguments: ob
     error = outcome.error
     cause = f"raised {type(error).__name__}: {error}"
     if isinstance(error, CutShort):
-        WATCHDOG.check_stop()
+        current_stop().check()
         cause = f"has not returned in {WATCHDOG.seconds:g} s (run.function_seconds)."
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != watchdog.__file__]
     where = "".join(traceback.format_list(frames[-FRAMES_SHOWN:]))

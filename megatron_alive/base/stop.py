@@ -8,7 +8,6 @@ from types import FrameType
 from typing import Self
 
 from megatron_alive.base.errors import Interrupted
-from megatron_alive.base.watchdog import WATCHDOG
 
 # The exit status that sysexits.h gives to "try again later".
 OUT_OF_TIME = 75
@@ -40,11 +39,11 @@ class Stop:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up means nothing.
             numbers.append(signal.SIGHUP)
         self._old_handlers = {number: signal.signal(number, self._note) for number in numbers}
-        self._outer_check, WATCHDOG.check_stop = WATCHDOG.check_stop, self.check
+        _entered.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        WATCHDOG.check_stop = self._outer_check
+        _entered.remove(self)
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
 
@@ -79,3 +78,11 @@ class Stop:
 
     def check_before_step(self) -> None:
         self.check(self.step_seconds)
+
+
+_entered = [Stop()]  # The first is never due.
+
+
+def current_stop() -> Stop:
+    """Returns the one that has the process's signals."""
+    return _entered[-1]

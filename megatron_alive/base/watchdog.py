@@ -18,11 +18,10 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from megatron_alive.base.errors import Interrupted
-from megatron_alive.base.tasks import DaemonThreads
+from megatron_alive.base.stop import current_stop
+from megatron_alive.base.tasks import POLL_SECONDS, DaemonThreads
 
 SIGNAL = signal.SIGVTALRM  # SIGALRM is left to the function, whose own time limits often use it.
-POLL_SECONDS = 0.25
 
 
 class CutShort(BaseException):
@@ -38,7 +37,6 @@ class Outcome:
 class Watchdog:
     def __init__(self) -> None:
         self.seconds = 600.0  # A call is overdue if no call has begun or ended for so long.
-        self.check_stop: Callable[[], None] = lambda: None  # raises Interrupted if the run is to stop
         self._progress_at = 0.0
         self._calls = 0
         self._ignored_cuts = 0
@@ -65,7 +63,7 @@ class Watchdog:
 
     async def _run(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Outcome:
         # A step's calls are all queued already, and each would hang in turn.
-        if self._stop_is_due() or self._has_hung:
+        if current_stop().is_due() or self._has_hung:
             return Outcome(error=CutShort())
         self._note_progress()
         self._count_calls(+1)
@@ -91,13 +89,6 @@ class Watchdog:
     def _is_overdue(self) -> bool:
         return time.monotonic() - self._progress_at > self.seconds
 
-    def _stop_is_due(self) -> bool:
-        try:
-            self.check_stop()
-        except Interrupted:
-            return True
-        return False
-
     def _start(self) -> None:
         if not self._has_started and threading.current_thread() is threading.main_thread():
             self._has_started = True
@@ -112,7 +103,7 @@ class Watchdog:
                 signal.pthread_kill(main_thread, SIGNAL)
 
     def _is_due_in(self, frame: FrameType | None) -> bool:
-        return bool(_users_frames(frame)) and (self._is_overdue() or self._stop_is_due())
+        return bool(_users_frames(frame)) and (self._is_overdue() or current_stop().is_due())
 
     def _cut(self, _number: int, frame: FrameType | None) -> None:
         if not self._is_due_in(frame):

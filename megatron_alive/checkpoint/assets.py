@@ -1,14 +1,12 @@
 """A model's files other than its weights."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from megatron_alive.base.json_files import read_json
+from megatron_alive.base.json_files import read_json, write_json
 from megatron_alive.models.locate import ASSETS
 from megatron_alive.models.weight_files import NAMED_WEIGHTS, PREDICTION_LAYER_KEYS, stores_own_head
 from megatron_alive.text.tokenizer import eos_ids
@@ -34,7 +32,7 @@ def copy_assets(source: Path, target: Path, dtype: str | None) -> None:
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
         config |= dict.fromkeys(keys, dtype)
     if config != original:
-        _write_json(target / "config.json", config)
+        write_json(target / "config.json", config)
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -55,8 +53,4 @@ def add_stop_ids(folder: Path, stop_ids: Iterable[int]) -> None:
         generation = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
     listed = eos_ids(generation)
     if added := sorted(set(stop_ids) - set(listed)):
-        _write_json(file, generation | {"eos_token_id": listed + added})
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n")
+        write_json(file, generation | {"eos_token_id": listed + added})

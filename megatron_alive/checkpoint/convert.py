@@ -21,6 +21,7 @@ from megatron_alive.checkpoint.hf_writer import write_hf
 from megatron_alive.checkpoint.lora_record import locate_base, read_lora_record
 from megatron_alive.checkpoint.manifest import (
     EXPORTED_STEP,
+    INDEX,
     MANIFEST,
     is_megatron,
     read_manifest,
@@ -34,7 +35,7 @@ from megatron_alive.models.table import Weight, count_parameters, hf_shapes, wei
 from megatron_alive.models.tensors import Read, read_stacks, split, stored_tensors
 from megatron_alive.models.weight_files import warn_of_prediction_layers
 
-MEGATRON_FILES = (MANIFEST, "*.distcp", ".metadata", "metadata.json", "common.pt")
+MEGATRON_FILES = (MANIFEST, "*.distcp", INDEX, "metadata.json", "common.pt")
 MODEL_FILES = (*ASSETS, NAMED_TEMPLATES, *WEIGHT_FILES, *MEGATRON_FILES, EXPORTED_STEP)
 # The most elements that are compared at once, since a float32 copy of a whole embedding takes over a gigabyte.
 COMPARED_ELEMENTS = 2**24
@@ -125,8 +126,7 @@ def open_model(name: str) -> tuple[Path, Architecture]:
 
 def open_verified_weights(folder: Path) -> Read:
     """Opens a model's weights, after checking the checksums if it is a Megatron checkpoint."""
-    if is_megatron(folder):
-        verify_checkpoint(folder)
+    verify_checkpoint(folder)
     return open_weights(folder)
 
 

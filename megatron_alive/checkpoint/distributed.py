@@ -8,6 +8,7 @@ import io
 import json
 import math
 import os
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +33,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.progress import note_progress
-from megatron_alive.checkpoint.metadata import read_metadata
+from megatron_alive.checkpoint.manifest import INDEX
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import Shape, Weight, blocks
 from megatron_alive.models.tensors import Read
@@ -41,6 +42,16 @@ from megatron_alive.models.tensors import Read
 CHUNK_ELEMENTS = 2**21
 # Megatron's name for the object in which it keeps whatever is not sharded.
 COMMON_STATE = "common_state/shard_0_1"
+# All that an index needs besides dtypes, by module. Each only holds values.
+PLAIN_DATA = {
+    "torch": {"Size"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata", "MetadataIndex", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata",
+        "TensorProperties", "_MEM_FORMAT_ENCODING",
+    },
+    "collections": {"OrderedDict"},
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,37 @@ class StoredChunk:
 
 def whole_chunk(weight: Weight, data: Tensor) -> Chunk:
     return Chunk(weight, (0,) * data.dim(), data)
+
+
+class _Ignored:
+    """Takes the place of any other class or function. Megatron keeps its own plans in the index, for one."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = extend = __init__
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in PLAIN_DATA.get(module, ()):
+            return super().find_class(module, name)
+        return _Ignored
+
+
+def read_metadata(folder: Path) -> Metadata:
+    """Reads a checkpoint's index. It is a pickle, which torch would let run any code."""
+    try:
+        with (folder / INDEX).open("rb") as file:
+            metadata = _IndexUnpickler(file).load()
+        files = {location.relative_path for location in metadata.storage_data.values()}
+        elsewhere = sorted(name for name in files if Path(name).name != name)
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise UserError(f"{folder / INDEX} cannot be read as the index of a checkpoint ({error}).") from None
+    if elsewhere:
+        raise UserError(f"{folder / INDEX} names a file outside its folder: {elsewhere[0]}.")
+    return metadata
 
 
 class _Destinations:

@@ -21,7 +21,7 @@ from megatron_alive.checkpoint.assets import asset_names
 from megatron_alive.checkpoint.hf_index import index_hf
 from megatron_alive.checkpoint.manifest import LORA, is_megatron, read_manifest, verify_checkpoint
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.models.config_file import ORIGINAL_CONTEXT, ConfigFile
+from megatron_alive.models.family import ORIGINAL_CONTEXT, ConfigFile
 from megatron_alive.models.features import Features
 from megatron_alive.models.weight_files import HF_HEAD, StoredTensor, byte_ranges
 from megatron_alive.text.tokenizer import eos_ids
@@ -43,15 +43,13 @@ def checked_weight_files(folder: Path, architecture: Architecture) -> list[Path]
 
     This reads a Megatron checkpoint to its end, so a command should call it, or `model_fingerprint`, only once.
     """
-    if is_megatron(folder):
-        verify_checkpoint(folder)
+    verify_checkpoint(folder)
     return _weight_files(folder, architecture)
 
 
 def model_fingerprint(folder: Path, architecture: Architecture) -> str:
     """Checks a model's files as `checked_weight_files` does, and returns its fingerprint. Runs store the result."""
-    if is_megatron(folder):
-        verify_checkpoint(folder)
+    verify_checkpoint(folder)
     return unchecked_fingerprint(folder, architecture)
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
-from megatron_alive.checkpoint.distributed import MegatronReader
-from megatron_alive.checkpoint.metadata import INDEX, read_metadata
+from megatron_alive.checkpoint.distributed import MegatronReader, read_metadata
+from megatron_alive.checkpoint.manifest import INDEX
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import EMBEDDING, OUTPUT, Shape, Weight, weights
 

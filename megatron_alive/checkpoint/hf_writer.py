@@ -1,6 +1,5 @@
 """Writes a Hugging Face folder, or a PEFT adapter, from a stream of tensors."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +8,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_alive.base.json_files import write_json
 from megatron_alive.checkpoint.assets import copy_assets
 from megatron_alive.models.adapters import Lora
 from megatron_alive.models.locate import ADAPTER_CONFIG
 from megatron_alive.models.table import ROUTER_BIAS
 from megatron_alive.models.tensors import Stacks, buckets
-from megatron_alive.models.weight_files import INDEX, SINGLE_FILE
+from megatron_alive.models.weight_files import INDEX, SHARD_BYTES, SINGLE_FILE
 
-SHARD_BYTES = 2**30
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
@@ -47,7 +46,7 @@ def _name_shards(folder: Path, shards: list[list[str]], size: int) -> None:
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes its files private
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
 def write_peft(folder: Path, stacks: Stacks, lora: Lora, base: str) -> None:
@@ -75,6 +74,6 @@ def write_peft(folder: Path, stacks: Stacks, lora: Lora, base: str) -> None:
         "target_modules": sorted(linear_layers),
         "target_parameters": sorted(expert_tensors) or None,
     }
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    write_json(folder / ADAPTER_CONFIG, config)
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)  # safetensors makes its files private

@@ -4,9 +4,9 @@ import json
 import zlib
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 from tqdm import tqdm
 
 from megatron_alive.base.errors import UserError
@@ -15,7 +15,8 @@ from megatron_alive.base.progress import note_progress
 from megatron_alive.checkpoint.assets import asset_names
 
 MANIFEST = "alive.json"
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+INDEX = ".metadata"  # torch's list of the stored tensors
 # In a Hugging Face folder that a run exported, the file that says which step that is.
 EXPORTED_STEP = ".exported"
 # In a run's folder, the folder of what it keeps of its starting models.
@@ -23,16 +24,6 @@ START = ".start"
 READ_BYTES = 2**20
 CHECKSUM_THREADS = 8
 
-# The keys of every manifest, and those that a run adds, with their types.
-FILE_KEYS = {"format_version": (int,), "checksums": (dict,), "files": (dict,)}
-RUN_KEYS = {
-    "step": (int,),
-    "documents": (int,),
-    "updates": (int, NoneType),
-    "frozen_router": (bool,),
-    "save_seconds": (float, int),
-}
-# The first release wrote neither of these.
 ASSET_CHECKSUMS = "asset_checksums"
 OWN_CHECKSUM = "manifest_checksum"
 # Only a checkpoint of LoRA's adapters has this.
@@ -47,7 +38,7 @@ def weight_files(folder: Path) -> list[Path]:
     """Returns the files of weights in rank order, so that each rank can check its own, and then the metadata file."""
     # Shorter names come first, so that rank 10 follows rank 9.
     by_rank = sorted(folder.glob("*.distcp"), key=lambda path: (len(path.name), path.name))
-    return [*by_rank, folder / ".metadata"]
+    return [*by_rank, folder / INDEX]
 
 
 def checksum(path: Path) -> int:
@@ -76,7 +67,7 @@ def write_manifest(folder: Path, **state: Any) -> None:
         "files": {path.name: path.stat().st_size for path in weight_files(folder)},
         ASSET_CHECKSUMS: {name: checksum(folder / name) for name in asset_names(folder)},
     }
-    (folder / MANIFEST).write_text(json.dumps(manifest | {OWN_CHECKSUM: _own_checksum(manifest)}, indent=2))
+    (folder / MANIFEST).write_text(json.dumps(_sealed(manifest), indent=2))
 
 
 def is_megatron(folder: Path) -> bool:
@@ -95,11 +86,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     version = manifest.get("format_version")
     if isinstance(version, int) and version > CHECKPOINT_FORMAT:
         raise UserError(
-            f"{folder} has checkpoint format {version}, but this release reads only format {CHECKPOINT_FORMAT}. "
+            f"{folder} has checkpoint format {version}, but this release reads up to format {CHECKPOINT_FORMAT}. "
             "Upgrade megatron-alive."
         )
-    if fault := _manifest_fault(manifest):
-        raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged: {fault}.")
+    if version == 1:
+        manifest = _from_format_1(manifest, folder / MANIFEST)
+    if manifest != _sealed(manifest):
+        raise DamagedCheckpoint(f"{folder / MANIFEST} is damaged: its checksum has changed since it was saved.")
     for name, size in manifest["files"].items():
         if not (folder / name).is_file():
             raise DamagedCheckpoint(f"{folder} is damaged: it lacks its file {name}.")
@@ -110,17 +103,22 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def verify_checkpoint(folder: Path) -> None:
-    """Reads every file of a checkpoint in this process, and raises if any has changed since it was saved."""
+    """Reads every file of a checkpoint in this process, and raises if any has changed since it was saved.
+
+    A Hugging Face folder has no checksums, and passes.
+    """
+    if not is_megatron(folder):
+        return
     manifest = read_manifest(folder)  # This finds missing files at once.
     verify_checksums(folder, weight_checksums(folder))
-    if LORA in manifest and is_megatron(base := Path(manifest[LORA]["base"])) and not base.samefile(folder):
+    if LORA in manifest and (base := Path(manifest[LORA]["base"])).resolve() != folder.resolve():
         verify_checkpoint(base)
 
 
 def verify_checksums(folder: Path, found: dict[str, int]) -> None:
     """Raises if the config, the tokenizer, or a file of weights whose checksum was `found`, is not as it was saved."""
     manifest = read_manifest(folder)
-    saved_assets = manifest.get(ASSET_CHECKSUMS, {})
+    saved_assets = manifest[ASSET_CHECKSUMS]
     found_assets = {name: checksum(folder / name) for name in saved_assets if (folder / name).is_file()}
     saved, found = manifest["checksums"] | saved_assets, found | found_assets
     for name in saved | found:
@@ -130,30 +128,38 @@ def verify_checksums(folder: Path, found: dict[str, int]) -> None:
             raise DamagedCheckpoint(f"{folder / name} is damaged: its checksum has changed since it was saved.")
 
 
-def _own_checksum(manifest: dict[str, Any]) -> int:
-    """Returns the checksum of everything else in the manifest."""
+def _sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Returns the manifest with the checksum of everything else in it."""
     content = {key: value for key, value in manifest.items() if key != OWN_CHECKSUM}
-    return zlib.crc32(json.dumps(content).encode())
+    return content | {OWN_CHECKSUM: zlib.crc32(json.dumps(content).encode())}
 
 
-def _manifest_fault(manifest: dict[str, Any]) -> str | None:
-    """Says what is wrong with a manifest, if anything. One without a checksum of its own is judged by its form."""
-    if OWN_CHECKSUM in manifest:
-        is_intact = manifest[OWN_CHECKSUM] == _own_checksum(manifest)
-        return None if is_intact else "its checksum has changed since it was saved"
-    expected: dict[str, tuple[type, ...]] = dict(FILE_KEYS)
-    if manifest.keys() & RUN_KEYS.keys():
-        expected |= RUN_KEYS
-    for key, types in expected.items():
-        if key not in manifest:
-            return f"it lacks the key {key!r}"
-        value = manifest[key]
-        if type(value) not in types or (type(value) is int and value < 0):
-            return f"{key!r} is {value!r}"
-    if unknown := sorted(manifest.keys() - expected.keys()):
-        return f"it has the unknown key {unknown[0]!r}"
-    if manifest["format_version"] != CHECKPOINT_FORMAT:
-        return f"'format_version' is {manifest['format_version']}"
-    if manifest["files"].keys() != manifest["checksums"].keys() or ".metadata" not in manifest["files"]:
-        return "its lists of files and of checksums are not whole"
-    return None
+class _Format1(BaseModel, strict=True, extra="forbid"):
+    """Without a checksum of its own, a manifest of format 1 can be checked only by its form."""
+
+    format_version: int
+    checksums: dict[str, int]
+    files: dict[str, int]
+
+
+class _Format1OfRun(_Format1):
+    step: NonNegativeInt
+    documents: NonNegativeInt
+    updates: NonNegativeInt | None
+    frozen_router: bool
+    save_seconds: float
+
+
+def _from_format_1(saved: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Returns a manifest as format 2 has it. In format 1, the checksums of the assets and of itself were optional."""
+    if OWN_CHECKSUM in saved:
+        # A damaged one is left as it is, for the caller to report.
+        return _sealed(saved | {"format_version": 2}) if saved == _sealed(saved) else saved
+    try:
+        form = (_Format1OfRun if "step" in saved else _Format1).model_validate(saved)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise DamagedCheckpoint(f"{file} is damaged at its key {fault['loc'][0]!r}: {fault['msg']}.") from None
+    if form.files.keys() != form.checksums.keys() or INDEX not in form.files:
+        raise DamagedCheckpoint(f"{file} is damaged: its lists of files and of checksums are not whole.")
+    return _sealed(saved | {"format_version": 2, ASSET_CHECKSUMS: {}})

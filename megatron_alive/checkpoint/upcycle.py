@@ -4,7 +4,6 @@ Every expert is a copy of the dense MLP and the router's chosen weights sum to 1
 first. The router is random, which sends the copies different tokens and lets them diverge in training.
 """
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.base.json_files import read_json
+from megatron_alive.base.json_files import read_json, write_json
 from megatron_alive.checkpoint.convert import (
     hf_tensors,
     new_model_folder,
@@ -56,7 +55,7 @@ def upcycle(source: str, target: Path, overwrite: bool, experts: int, active: in
     with new_model_folder(target, folder, overwrite) as partial, with_progress(read_sparse, sparse) as read:
         write_hf(partial, hf_tensors(sparse, read), folder, dtype=None)
         config = _sparse_config(read_json(partial / "config.json"), sparse)
-        (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        write_json(partial / "config.json", config)
 
 
 def _sparse_config(config: dict[str, Any], architecture: Architecture) -> dict[str, Any]:

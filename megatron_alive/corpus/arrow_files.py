@@ -28,7 +28,7 @@ def arrow_rows(path: Path, needed: Needed) -> Iterator[dict[str, Any]]:
 
     try:
         with path.open("rb") as file:
-            batches = _parquet_batches if file.peek(6).startswith(b"PAR1") else _stream_batches
+            batches = _stream_batches if path.suffix.lower() == ".arrow" else _parquet_batches
             yield from rows_of(path, batches(path, file, needed))
     except MemoryError:
         raise UserError(f"{path} takes more memory to unpack than there is. Write it in smaller row groups.") from None

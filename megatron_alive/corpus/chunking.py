@@ -6,6 +6,7 @@ from itertools import islice
 
 import regex
 
+from megatron_alive.text.search import Span
 from megatron_alive.text.words import WORD
 
 # A text of fewer words leaves too little around a mask to make a task.
@@ -27,7 +28,6 @@ _FIRST_CHARACTER = {
 # Where a chunk starts: at the next text, with its indentation if it begins a line.
 INDENTED_TEXT = regex.compile(r"^[ \t]*\S|\S", regex.MULTILINE)
 
-Span = tuple[int, int]
 TokenStarts = Callable[[str], Sequence[int]]
 
 

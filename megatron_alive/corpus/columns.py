@@ -46,8 +46,6 @@ def value_at(record: Record, path: str) -> Any:
     while reached != path and value is not None:
         value, rest = nested(value), path[len(reached) + 1 :]
         step = rest.partition(".")[0]
-        if isinstance(value, list) and value and isinstance(value[0], tuple):  # Arrow gives a map as pairs.
-            value = dict(value)
         if isinstance(value, list) and _INDEX.fullmatch(step):
             value = value[int(step)] if -len(value) <= int(step) < len(value) else None
         elif isinstance(value, dict):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.base.seeds import permuted_index
 from megatron_alive.base.terminal import warn
-from megatron_alive.config.schema import Config, DataConfig
+from megatron_alive.config.schema import DataConfig
 from megatron_alive.corpus.chunking import TokenStarts
 from megatron_alive.corpus.files import LeftOut
 from megatron_alive.corpus.index import Index
@@ -21,35 +21,37 @@ COUNTED_PIECES = 2000
 NAMED_FILES = 5  # of each kind that is left out
 
 
-def document_lines(config: Config) -> Iterator[str]:
+def documents(data: DataConfig, cuts_documents: bool) -> Iterator[str]:
     """Yields each document that has any text as a line of JSON, and warns of what was skipped."""
-    keys = ["text"] if config.selfplay.cuts_documents else ["text", "question", "solution", "answer"]
-    for source in open_sources(config.data):
+    keys = ["text"] if cuts_documents else ["text", "question", "solution", "answer"]
+    for source in open_sources(data):
         left_out, advice = source.listing.left_out, source.listing.advice
         if left_out:
             warn(f"{len(left_out)} file(s) of {source.name} are left out; --stats says why. {advice}".strip())
-        documents = empty = 0
+        filled = empty = 0
         for document in source:
             if document.text.strip():
-                documents += 1
+                filled += 1
                 yield json.dumps({key: getattr(document, key) for key in keys}, ensure_ascii=False)
             else:
                 empty += 1
-        if not documents:
+        if not filled:
             raise UserError(f"{source.name} holds no document with any text.")
         if empty:
             warn(f"{empty:,} empty document(s) of {source.name} are skipped.")
 
 
-def statistics(config: Config) -> Iterator[str]:
+def stats(
+    data: DataConfig, cuts_documents: bool, model: str, seed: int, steps: int, records_per_step: int
+) -> Iterator[str]:
     """Yields the lines of `--stats`: each source's files, documents and chunks, and the epochs that the run makes."""
-    exact_starts = _token_starts(config.model.path)
+    exact_starts = _token_starts(model)
     token_starts = exact_starts or _rough_starts
     try:
-        corpus = Corpus(config.data, token_starts if config.selfplay.cuts_documents else None, config.run.seed)
+        corpus = Corpus(data, token_starts if cuts_documents else None, seed)
     except UserError as first:
         # Only a corpus that has a problem is read a second time.
-        raise UserError(*dict.fromkeys([*_unreadable_files(config.data), *first.problems])) from None
+        raise UserError(*dict.fromkeys([*_unreadable_files(data), *first.problems])) from None
     for index, fraction in zip(corpus.indexes, corpus.mix_fractions, strict=True):
         source = index.source
         summary = index.summary
@@ -59,13 +61,13 @@ def statistics(config: Config) -> Iterator[str]:
             notes += f", estimated from {COUNTED_PIECES:,} pieces"
         if exact_starts is None:
             notes += ", estimated without a tokenizer; set model.path"
-        epochs = fraction * config.run.steps * config.selfplay.records_per_step / chunks
+        epochs = fraction * steps * records_per_step / chunks
 
         yield f"{source.name} ({fraction:.0%} of the mix)" if len(corpus.indexes) > 1 else source.name
         yield f"  files       {len(source.listing.files):,}"
         yield f"  documents   {summary.documents:,} ({summary.questions:,} with a question; {summary.empty:,} empty)"
-        yield f"  chunks      {chunks:,} of up to {config.data.max_tokens:,} tokens{notes}"
-        yield f"  epochs      {epochs:,.2f} in {config.run.steps:,} steps of {config.selfplay.records_per_step}"
+        yield f"  chunks      {chunks:,} of up to {data.max_tokens:,} tokens{notes}"
+        yield f"  epochs      {epochs:,.2f} in {steps:,} steps of {records_per_step}"
         for line in _left_out_lines(source.listing.left_out):
             yield f"  left out    {line}"
         if source.listing.advice:
@@ -119,3 +121,12 @@ def _token_starts(model: str) -> TokenStarts | None:
 def _rough_starts(text: str) -> Sequence[int]:
     """Guesses where tokens start: up to four ASCII characters make a token, and so does any other character."""
     return [found.start() for found in re.finditer(r"(?s)[\0-\x7f]{1,4}|.", text)]
+
+
+def document_lines(config):  # SHIM
+    return documents(config.data, config.selfplay.cuts_documents)
+
+
+def statistics(config):  # SHIM
+    c = config
+    return stats(c.data, c.selfplay.cuts_documents, c.model.path, c.run.seed, c.run.steps, c.selfplay.records_per_step)

@@ -1,8 +1,8 @@
 """What a corpus is made of."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
+from megatron_alive.text.search import occurrences
 from megatron_alive.text.words import INSIDE
 
 # A larger record is nearly always a whole file that was taken for one line.
@@ -27,27 +27,10 @@ class Document:
 
 def last_mention(answer: str, text: str) -> tuple[int, int] | None:
     """Returns the span of the answer's last occurrence in the text that is not inside a longer word or number."""
-    if not answer:
-        return None
     # Searching the reversed text takes linear time, which `str.rfind` does not.
-    for from_end in _occurrences(answer[::-1], text[::-1]):
+    for from_end in occurrences(answer[::-1], text[::-1]):
         end = len(text) - from_end
         start = end - len(answer)
         if not (INSIDE.match(text, start) or INSIDE.match(text, end)):
             return start, end
     return None
-
-
-def _occurrences(part: str, text: str) -> Iterator[int]:
-    """Yields each position of `part` in the text, also where occurrences overlap."""
-    start = text.find(part)
-    while start >= 0:
-        yield start
-        following = text.find(part, start + 1)
-        period = following - start
-        if 0 < period <= len(part) // 2:
-            # The part repeats itself, so a further occurrence needs only one more repeat to be compared.
-            while text.startswith(part[-period:], following + len(part)):
-                yield following
-                following += period
-        start = following

@@ -136,8 +136,7 @@ def _stamp(source: Source) -> tuple[str, int]:
 
 
 def _folder_name(source: Source) -> str:
-    settings = source.config.model_dump(include=set(source.config.READING))
-    identity = repr((settings, source.legacy, source.dataset_name or Path(source.name).expanduser().absolute()))
+    identity = repr((source.config.reading, source.dataset_name or Path(source.name).expanduser().absolute()))
     return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 

@@ -1,23 +1,17 @@
 """Reads the text of HTML and PDF files, with the libraries of the `documents` extra."""
 
-import atexit
 import importlib
-import json
-import os
 import re
 import signal
 import subprocess
-import sys
-import threading
 import warnings
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from megatron_alive.base.child import Child, NoReply
 from megatron_alive.base.errors import UserError
 from megatron_alive.corpus.document import MAX_RECORD
-from megatron_alive.corpus.formulas import spell_out_formulas
+from megatron_alive.corpus.html_formulas import spell_out_formulas
 from megatron_alive.corpus.images import with_short_images
 from megatron_alive.corpus.readers import BLOCK, read_text
 
@@ -27,23 +21,19 @@ MAX_ELEMENTS = 250_000
 # What a PDF may take: so much, and so much more for each MB of the file.
 PDF_MEGABYTES, PDF_MEGABYTES_PER_MB = 768, 2
 PDF_SECONDS, PDF_SECONDS_PER_MB = 20, 10
-_CHARSET = re.compile(r"""<meta\s[^<>]*charset=["']?([\w-]+)""", re.IGNORECASE)
 _BODY = re.compile(r"<body\b[^<>]*>", re.IGNORECASE)
 _CONTENT = re.compile(r"<(main|article)\b", re.IGNORECASE)
-_ONE_PDF_AT_A_TIME = threading.Lock()
+_PDF_READER = Child("megatron_alive.corpus.pdf_text", stderr=subprocess.DEVNULL)
 
 
 def html_text(path: Path, encoding: str) -> str:
     """Returns a page's text without its menus, scripts and comments. It is empty if the page has nothing else."""
     trafilatura = _library("trafilatura", path)
-    try:
-        markup = _markup(path, encoding)
-    except UserError:
-        declared = _CHARSET.search(next(read_text(path, "latin-1", 4096), ""))
-        if encoding or not declared:
-            raise
-        # Browsers read Latin-1 as Windows-1252, and pages rely on that.
-        markup = _markup(path, "cp1252" if declared[1].lower() == "iso-8859-1" else declared[1])
+    markup = ""
+    for block in with_short_images(read_text(path, encoding, BLOCK)):
+        markup += block
+        if len(markup) > MAX_HTML:
+            raise UserError(f"{path} is larger than the {MAX_HTML >> 20} MB that an HTML file may take. Split it.")
     # trafilatura refuses a fragment, and drops the headings and lists of a page that marks no part as its content.
     if not _BODY.search(markup):
         markup = f"<html><body>{markup}"
@@ -78,58 +68,21 @@ def _parsed(path: Path, markup: str) -> Any:
     return page
 
 
-def _markup(path: Path, encoding: str) -> str:
-    markup = ""
-    for block in with_short_images(read_text(path, encoding, BLOCK)):
-        markup += block
-        if len(markup) > MAX_HTML:
-            raise UserError(f"{path} is larger than the {MAX_HTML >> 20} MB that an HTML file may take. Split it.")
-    return markup
-
-
 def pdf_text(path: Path) -> str:
     """Returns the text of a PDF's pages, with a blank line between them."""
     _library("pypdfium2", path)
     size = path.stat().st_size >> 20
     megabytes, seconds = PDF_MEGABYTES + PDF_MEGABYTES_PER_MB * size, PDF_SECONDS + PDF_SECONDS_PER_MB * size
-    request = {"path": str(path.absolute()), "bytes": megabytes << 20, "seconds": seconds, "characters": MAX_RECORD}
-    with _ONE_PDF_AT_A_TIME:
-        worker, reply = _pdf_worker(os.getpid()), b""
-        assert worker.stdin and worker.stdout
-        try:
-            with suppress(BrokenPipeError):
-                os.write(worker.stdin.fileno(), json.dumps(request).encode() + b"\n")
-            reply = worker.stdout.readline()
-        finally:
-            if not reply.endswith(b"\n"):
-                _pdf_worker.cache_clear()
-                _end(worker)
-    if not reply.endswith(b"\n"):
+    try:
+        answer = _PDF_READER.call("read_within", str(path.absolute()), megabytes << 20, seconds, MAX_RECORD)
+    except NoReply as ended:
         cause = f"takes more than the {megabytes:,} MB of memory that a PDF of its size may, or crashes PDFium"
-        if worker.returncode == -signal.SIGXCPU:
+        if ended.status == -signal.SIGXCPU:
             cause = f"takes more than the {seconds:,} s that a PDF of its size may"
-        raise UserError(f"{path} {cause}. Remove it, or save its text, as pdftotext does.")
-    answer = json.loads(reply)
+        raise UserError(f"{path} {cause}. Remove it, or save its text, as pdftotext does.") from None
     if "problem" in answer:
         raise UserError(f"{path} {answer['problem']}.")
     return str(answer["text"])
-
-
-@cache
-def _pdf_worker(_owner: int) -> subprocess.Popen[bytes]:
-    """Starts the process that reads all the PDFs of the process with this id. A fork needs one of its own."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("pdf_worker.py"))]
-    # In a session of its own it gets no Ctrl-C, and it ends when its input does.
-    worker = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    )
-    atexit.register(_end, worker)
-    return worker
-
-
-def _end(worker: subprocess.Popen[bytes]) -> None:
-    with worker:  # This closes its pipes, and waits for it.
-        worker.kill()
 
 
 def _library(name: str, path: Path) -> Any:

@@ -14,42 +14,33 @@ from megatron_alive.corpus.chats import without_false_chats
 from megatron_alive.corpus.chunking import pieces
 from megatron_alive.corpus.columns import column_of, plain_name
 from megatron_alive.corpus.document import Document
-from megatron_alive.corpus.files import FORMATS, TABLES, Listing, hub_name, list_files, suffix
+from megatron_alive.corpus.files import FORMATS, TABLES, Listing, hub_name, list_files, suffix, unknown_suffix
 from megatron_alive.corpus.images import with_short_images, without_images
-from megatron_alive.corpus.layouts import MATHS_PRESETS, PRESETS, Layout, wanted_layout
 from megatron_alive.corpus.pages import html_text, pdf_text
-from megatron_alive.corpus.readers import Records, csv_records, json_records, numbered, read_text
-from megatron_alive.corpus.wrappers import IsHeader
+from megatron_alive.corpus.readers import IsHeader, Records, csv_records, json_records, numbered, read_text
+from megatron_alive.corpus.record_forms import MATHS_PRESETS, PRESETS, RecordForm, wanted_form
 
 # A text file is one document, or several of about this many characters.
 TEXT_BLOCK = 2**22
-# A file with an unknown suffix is recognised by how it starts.
-PARQUET_MAGIC = b"PAR1"
-SNIFFED_CHARACTERS = 1024
 
 
 def open_sources(data: DataConfig, legacy: bool = False) -> list["Source"]:
     if not (data.sources or data.path or data.preset):
         raise UserError("data.path is not set. Give a file, folder, glob or hub dataset, or builtin:sample.")
-    return [Source(config, legacy=legacy) for config in data.sources or [data]]
+    return [Source(config) for config in data.sources or [data]]
 
 
 class Source:
-    """Reads the documents of some files or of a hub dataset. `kind` is what messages call the source.
+    """Reads the documents of some files or of a hub dataset. `kind` is what messages call the source."""
 
-    `legacy` gives the documents that a run of the first release began with: embedded images stay in the text, a
-    source file is read like a file of unknown suffix, and a chat beside a text is ignored.
-    """
-
-    def __init__(self, config: SourceConfig, kind: str = "corpus", legacy: bool = False) -> None:
+    def __init__(self, config: SourceConfig, kind: str = "corpus") -> None:
         self.config = config
-        self.legacy = legacy
         self._kind = kind
         self.name = config.path or PRESETS[config.preset or ""].dataset
         self.dataset_name = hub_name(config.path) if config.path else self.name
         maths_datasets = [PRESETS[name].dataset for name in MATHS_PRESETS]
         self.is_maths = config.preset in MATHS_PRESETS or self.dataset_name in maths_datasets
-        self.listing = Listing() if self.dataset_name else list_files(config.path, kind, config.formats, legacy)
+        self.listing = Listing() if self.dataset_name else list_files(config.path, kind, config.formats)
 
     def _files(self) -> list[Path]:
         if self.listing.broken:
@@ -89,15 +80,11 @@ class Source:
 
     def __iter__(self) -> Iterator[Document]:
         """Yields every document, including those that have no text."""
-        documents = self._stored_documents()
-        return documents if self.legacy else map(without_images, documents)
-
-    def _stored_documents(self) -> Iterator[Document]:
         if self.dataset_name:
             columns = self._needed_columns(self.name, self._dataset.column_names)
-            yield from self._documents(self.name, self._hub_records(columns))
+            yield from map(without_images, self._documents(self.name, self._hub_records(columns)))
         for path in self._files():
-            yield from self._file_documents(path)
+            yield from map(without_images, self._file_documents(path))
 
     def records(self, is_header: IsHeader) -> Iterator[tuple[str, Any]]:
         """Yields each record as it is stored, with all its columns, after a description of where it stands."""
@@ -141,7 +128,7 @@ class Source:
             yield Document(html_text(path, self.config.encoding))
         else:
             blocks = read_text(path, self.config.encoding, TEXT_BLOCK)
-            for document in _text_documents(blocks if self.legacy else with_short_images(blocks)):
+            for document in _text_documents(with_short_images(blocks)):
                 yield replace(document, is_code=file_format == "code")
 
     def _file_records(self, path: Path, is_header: IsHeader, needed: Callable[[list[str]], list[str]]) -> Records:
@@ -156,36 +143,33 @@ class Source:
         return csv_records(path, encoding, is_header)
 
     def _format(self, path: Path) -> str:
-        """Returns a file's format from its suffix, or else from how it starts."""
-        by_suffix = FORMATS.get(suffix(path))
-        if by_suffix and not (self.legacy and by_suffix == "code"):
+        """Returns a file's format by its suffix. For an unknown one, that is the one format in `data.formats`."""
+        if by_suffix := FORMATS.get(suffix(path)):
             return by_suffix
-        with path.open("rb") as file:
-            if file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC:
-                return "arrow"
-        start = next(read_text(path, self.config.encoding, SNIFFED_CHARACTERS), "")
-        return "json" if "".join(start.split()).startswith(('{"', '[{"')) else "text"
+        if len(self.config.formats) == 1 and "all" not in self.config.formats:
+            return self.config.formats[0]
+        raise UserError(f"{unknown_suffix(path)} Rename it, or name a corpus's format, as in data.formats=text.")
 
     def _has_wanted_columns(self, columns: Iterable[str]) -> bool:
         if isinstance(columns, dict) and not (self.config.column or self.config.template or self.config.question):
             columns = without_false_chats(columns)
         names = set(map(plain_name, columns))
-        layout = wanted_layout(self.config, names, self.legacy)
-        return layout is not None and not layout.lacking(names)
+        form = wanted_form(self.config, names)
+        return form is not None and not form.lacking(names)
 
     def _needed_columns(self, where: object, columns: list[str]) -> list[str]:
-        layout = self._checked_layout(where, columns)
+        form = self._checked_form(where, columns)
         names = set(map(plain_name, columns))
-        needed = {column_of(path, names) for path in layout.columns + layout.optional}
+        needed = {column_of(path, names) for path in form.columns + form.optional}
         return [column for column in columns if plain_name(column) in needed]
 
-    def _checked_layout(self, where: object, columns: list[str], layout: Layout | None = None) -> Layout:
-        """Returns the given layout, or else chooses one. Raises if the columns do not include all that it needs."""
-        layout = layout or wanted_layout(self.config, columns, self.legacy)
+    def _checked_form(self, where: object, columns: list[str], form: RecordForm | None = None) -> RecordForm:
+        """Returns the given form, or else chooses one. Raises if the columns do not include all that it needs."""
+        form = form or wanted_form(self.config, columns)
         names = set(map(plain_name, columns))
-        if layout and not layout.lacking(names):
-            return layout
-        lacking = f"no {min(layout.lacking(names))!r}" if layout else "no column with a usual name"
+        if form and not form.lacking(names):
+            return form
+        lacking = f"no {min(form.lacking(names))!r}" if form else "no column with a usual name"
         listed = ", ".join(column[:40] for column in columns[:30]) or "none"
         advice = f"Set data.column or data.template. {self.listing.advice}".strip()
         raise UserError(f"{where} has {lacking}. Its columns are: {listed}. {advice}")
@@ -193,24 +177,24 @@ class Source:
     def _documents(self, name: object, records: Iterator[tuple[str, Any]]) -> Iterator[Document]:
         """Turns records into documents.
 
-        The first record settles the layout, so a later one that lacks a column is not read as another kind.
+        The first record settles the form, so a later one that lacks a column is not read as another kind.
         """
-        layout = None
+        form = None
         for place, record in records:
             where = f"{name}, {place}"
             if isinstance(record, str) or record is None:
-                # A bare text is read as a record of one column, and does not settle the layout of the others.
+                # A bare text is read as a record of one column, and does not settle the form of the others.
                 wrapped = {self.config.column or "text": record}
                 yield from self._documents(name, iter([(place, wrapped)]))
                 continue
             if not isinstance(record, dict):
                 raise UserError(f"{where} holds a {type(record).__name__}, but should hold an object or a text.")
-            layout = self._checked_layout(where, list(map(str, record)), layout)
+            form = self._checked_form(where, list(map(str, record)), form)
             # Of columns with the same plain name, one that is spelled exactly so wins, and otherwise the first.
             values = {plain_name(column): value for column, value in reversed(record.items())}
-            values |= {column: record[column] for column in layout.columns if column in record}
+            values |= {column: record[column] for column in form.columns if column in record}
             try:
-                yield layout.build(values)
+                yield form.build(values)
             except ValueError as error:
                 raise UserError(f"{where}: {error}.") from None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.seeds import derive_seed, permuted_index
 from megatron_alive.config.schema import Config, DataConfig
-from megatron_alive.corpus.chunking import Span, TokenStarts, chunk_spans, is_scrap, pieces, without_scraps
+from megatron_alive.corpus.chunking import TokenStarts, chunk_spans, is_scrap, pieces, without_scraps
 from megatron_alive.corpus.document import Document
 from megatron_alive.corpus.index import PIECE_CHARACTERS, Index, usual_cache
 from megatron_alive.corpus.source import open_sources
@@ -44,18 +44,13 @@ class Corpus:
         """Indexes the sources, and sets `held_out` documents aside for evaluation, up to `held_out_share` of each.
 
         Without `token_starts`, records are not cut into chunks but stay whole, as fixed questions.
-
-        `legacy_order` gives the sequence of runs that began without these rules: very short chunks are joined, very
-        long records are cut into pieces or refused, and a held-out record's whole group stays out of training. It
-        also reads the files as those runs did; see `Source`.
         """
-        self._legacy_order = legacy_order
         self._max_tokens = data.max_tokens
         self._repeats_question = data.question_in_every_chunk
         self._token_starts = token_starts
         self._seed = seed
         cache = Path(data.cache).expanduser() if data.cache else usual_cache()
-        self.indexes = [Index(source, cache) for source in open_sources(data, legacy_order)]
+        self.indexes = [Index(source, cache) for source in open_sources(data)]
         if token_starts is None:
             self._require_questions()
 
@@ -68,7 +63,7 @@ class Corpus:
         self.held_out = self._hold_out(held_out, held_out_share)
         # They are known by their text, so that their copies elsewhere in the corpus stay out of training too.
         self._held_out_texts = {piece.text for document in self.held_out for piece in document}
-        groups = ["" if legacy_order else document[0].group for document in self.held_out]
+        groups = [document[0].group for document in self.held_out]
         self._held_out_groups = set(groups) - {""}
         # For each held-out document, the number of the first one in its group.
         firsts: dict[str | int, int] = {}
@@ -84,7 +79,7 @@ class Corpus:
                     f"This run takes fixed questions, but {index.source.name} has none. "
                     "Give a corpus with questions and answers, or name its columns in data.question and data.answer."
                 )
-            if not self._legacy_order and (piece := next(index.longer_than(MAX_FIXED_CHARACTERS), None)):
+            if piece := next(index.longer_than(MAX_FIXED_CHARACTERS), None):
                 raise UserError(
                     f"{index.source.name} has a record of {len(piece.text):,} characters, which starts with "
                     f"{piece.text[:40]!r}. A fixed question's record may have {MAX_FIXED_CHARACTERS:,}. Remove it."
@@ -158,19 +153,15 @@ class Corpus:
         return [*earlier, *(question + text for text in self._texts(rest, room))]
 
     def _texts(self, text: str, limit: int) -> list[str]:
-        assert self._token_starts
-        return [text[start:end] for start, end in self._spans(text, limit, self._token_starts)]
-
-    def _spans(self, text: str, limit: int, token_starts: TokenStarts) -> list[Span]:
-        """Returns the start and end of each chunk of the text."""
-        if self._legacy_order:
-            return list(chunk_spans(text, limit, token_starts))
+        """Returns the text of each chunk."""
+        token_starts = self._token_starts
+        assert token_starts
         # The index keeps a record with a question whole, and a tokenizer needs far more memory than the text does.
         parts = pieces(text, PIECE_CHARACTERS) if len(text) > PIECE_CHARACTERS else [(0, len(text))]
         spans = []
         for first, last in parts:
             spans += [(first + start, first + end) for start, end in chunk_spans(text[first:last], limit, token_starts)]
-        return without_scraps(text, spans, limit, token_starts)
+        return [text[start:end] for start, end in without_scraps(text, spans, limit, token_starts)]
 
     def _mixed(self) -> Iterator[tuple[Mark, Document]]:
         """Yields each chunk from the source that is furthest behind its fraction, so that every step has the mix."""
@@ -209,12 +200,11 @@ class Corpus:
             if piece.text in self._held_out_texts or piece.group in self._held_out_groups:
                 continue
             mark = mark_of(piece)
-            if not self._legacy_order:
-                # A piece of very few words goes with the one before it in its document.
-                if is_scrap(piece.text) and index.continues(number):
-                    continue
-                if rest := _scraps_after(index, number):
-                    piece = replace(piece, text="\n".join([piece.text, *rest]))
+            # A piece of very few words goes with the one before it in its document.
+            if is_scrap(piece.text) and index.continues(number):
+                continue
+            if rest := _scraps_after(index, number):
+                piece = replace(piece, text="\n".join([piece.text, *rest]))
             chunks += [(mark, chunk) for chunk in self.chunks(piece)]
         return chunks
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_json
-from megatron_alive.models.config_file import ConfigFile
 from megatron_alive.models.families import FAMILIES
-from megatron_alive.models.family import Family, MoeNames
+from megatron_alive.models.family import ConfigFile, Family, MoeNames
 from megatron_alive.models.features import Features
 from megatron_alive.models.locate import config_file
 from megatron_alive.models.weight_files import stores_own_head

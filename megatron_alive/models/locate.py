@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path, PurePath
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.base.output_folders import CHECKPOINTS
 
 NAMED_TEMPLATES = "additional_chat_templates"
 # Patterns for whatever transformers and vLLM need beside the weights.
@@ -61,7 +62,7 @@ def config_file(path: Path) -> Path:
             f"{path} holds a PEFT adapter, such as LoRA, and only whole models are supported. Merge it into its base "
             "model with PEFT's merge_and_unload(), save the result in a folder of its own, and give that folder."
         )
-    if not file.exists() and (steps := _steps_in(path) or _steps_in(path / "checkpoints")):
+    if not file.exists() and (steps := _steps_in(path) or _steps_in(path / CHECKPOINTS)):
         raise UserError(f"{path} has no config.json, but holds checkpoints. Give one of them, such as {steps[-1]}.")
     return file
 

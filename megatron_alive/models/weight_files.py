@@ -15,6 +15,7 @@ from megatron_alive.models.locate import config_file
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+SHARD_BYTES = 2**30  # the most that we write into one file
 # The key with which a config.json may name another file or index than those two.
 NAMED_WEIGHTS = "transformers_weights"
 HF_EMBEDDING = "model.embed_tokens.weight"

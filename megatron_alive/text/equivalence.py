@@ -3,6 +3,8 @@
 This can take without end, so only the process that `formulas.py` starts imports it.
 """
 
+import logging
+import resource
 import unicodedata
 from dataclasses import replace
 from typing import Any
@@ -13,15 +15,23 @@ from math_verify import ExprExtractionConfig, LatexExtractionConfig, grader, par
 from sympy import Expr, Float, MatrixExpr, UnevaluatedExpr, nsimplify  # type: ignore[import-untyped]
 from sympy.core.evalf import PrecisionExhausted  # type: ignore[import-untyped]
 
+from megatron_alive.base.child import set_limit
 from megatron_alive.text.matching import join_digit_groups
 from megatron_alive.text.quantities import may_end_in_a_unit, with_scales, words_disagree
 
+MEMORY_BYTES = 2**31
 DECIMAL_TOLERANCE = 1e-4  # how far a rounded decimal may lie from the exact value, as a share of it
 _BASE_NAMES = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _BASE_BY_NAME = {name: str(base) for base, name in enumerate(_BASE_NAMES.split(), start=2)}
 # The base of a numeral, as in 31_7, (31)_{7}, 31_{\text{seven}}, 31₇ or 31 (base 7).
 _BASE = regex.compile(r"(?:(?<=\d[A-F]*[)}]? ?)(?:_|(?=[₀-₉]))|\bbase[ -])(?:[ {}(]|\\[a-z]+)*+([0-9]+|[₀-₉]+|[a-z]+)")
 _agree_to_fixed_places = grader.sympy_numeric_eq
+
+
+def prepare() -> None:
+    logging.disable(logging.CRITICAL)
+    equivalent("\\frac12", "0.5")  # The parser builds its tables now, outside the time limit of a verdict.
+    set_limit(resource.RLIMIT_DATA, MEMORY_BYTES)
 
 
 def equivalent(answer: str, reference: str) -> bool:

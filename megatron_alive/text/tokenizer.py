@@ -3,8 +3,10 @@
 import json
 import re
 import secrets
+import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ import tokenizers
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_json
-from megatron_alive.text.template_date import with_fixed_date
 from megatron_alive.text.templates import Piece
 
 # A message and a reply that are passed through the chat template, to see what the template puts around them.
@@ -32,6 +33,21 @@ THINKING_SWITCHES = (
     ("thinking_budget", -1, 0),
     ("reasoning_effort", "high", "none"),
     ("reasoning_effort", "high", "no_think"),
+)
+# The date that a chat template prints, so that a run has the same prompts whenever it resumes. It is Llama 3's own.
+TEMPLATE_DATE = datetime(2024, 7, 26, tzinfo=UTC)
+_DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter != "s"]
+_DATE_PARTS = {directive: TEMPLATE_DATE.strftime(directive) for directive in _DIRECTIVES}
+_DATE_PARTS |= {"%s": str(int(TEMPLATE_DATE.timestamp()))}  # strftime would read the machine's time zone for this one.
+# transformers passes a template only data and no functions, so its `strftime_now` is hidden behind a macro.
+_DATE_MACRO = (
+    "{% macro strftime_now(format) %}"
+    "{% set date = namespace(text=format) %}"
+    "{% for directive, value in " + repr(list(_DATE_PARTS.items())) + " %}"
+    "{% set date.text = date.text.replace(directive, value) %}"
+    "{% endfor %}"
+    "{{ date.text.replace('%%', '%') }}"
+    "{% endmacro %}\n"  # Jinja drops the line break after a block, which must not be the template's own.
 )
 
 
@@ -114,7 +130,9 @@ class Tokenizer(PlainTokenizer):
         return {}
 
     def _render(self, turns: list[dict[str, str]], prompts: bool, options: dict[str, Any]) -> str:
-        template = with_fixed_date(self.chat_template)
+        template = self.chat_template
+        if "strftime_now" in template:
+            template = _DATE_MACRO + template
         return self._hf.apply_chat_template(
             turns, chat_template=template, tokenize=False, add_generation_prompt=prompts, **options
         )

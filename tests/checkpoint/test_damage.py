@@ -11,13 +11,21 @@ from megatron_alive import load_config
 from megatron_alive.checkpoint import manifest
 from megatron_alive.checkpoint.convert import to_megatron
 from megatron_alive.checkpoint.fingerprint import checked_weight_files, model_fingerprint
-from megatron_alive.checkpoint.manifest import DamagedCheckpoint, weight_checksums, write_manifest
+from megatron_alive.checkpoint.manifest import (
+    DamagedCheckpoint,
+    read_manifest,
+    verify_checkpoint,
+    weight_checksums,
+    write_manifest,
+)
 from megatron_alive.driver.eval_model import open_local_model
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.resuming import resume
 from megatron_alive.driver.turns import NoTurns
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.records.folder import RunFolder, step_name
+
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 @pytest.fixture
@@ -72,6 +80,7 @@ def resumed_step(checkpoint, change, has_own_checksum):
     saved = json.loads((folder / "alive.json").read_text())
     if not has_own_checksum:
         del saved["manifest_checksum"], saved["asset_checksums"]
+        saved["format_version"] = 1
     (folder / "alive.json").write_text(json.dumps(saved).replace(*change, 1))
     ranks = SimpleNamespace(checksums=weight_checksums, load=lambda *_: None, has_sound_weights=lambda: True)
     policies = [SimpleNamespace(name="", actor=SimpleNamespace(ranks=ranks))]
@@ -101,3 +110,26 @@ def test_a_changed_manifest_gives_way_to_the_checkpoint_before(checkpoint, chang
 @pytest.mark.parametrize("change", [('"documents": 56', '"documents": 57'), ("manifest_checksum", "manifest_checksun")])
 def test_a_manifests_own_checksum_finds_what_its_form_does_not(checkpoint, change):
     assert resumed_step(checkpoint, change, has_own_checksum=True) == 3
+
+
+@pytest.mark.parametrize("release", ["format_1", "format_1_last", "format_2"])
+def test_a_released_manifest_of_format_1_is_read_as_format_2_and_is_still_checked(tmp_path, release):
+    folder = shutil.copytree(RELEASED / release / "run/checkpoints/step_000002", tmp_path / "step")
+    text = (folder / "alive.json").read_text()
+    saved, read = json.loads(text), read_manifest(folder)
+    assert (saved["format_version"], read.pop("format_version")) == (1, 2)
+    assert read.pop("asset_checksums") == saved.get("asset_checksums", {})
+    del read["manifest_checksum"]
+    assert read == {key: saved[key] for key in read} and read["documents"] == 4
+    verify_checkpoint(folder)
+    (folder / "alive.json").write_text(text.replace('"documents": 4', '"documents": -4'))
+    with pytest.raises(DamagedCheckpoint, match=r"alive\.json is damaged"):
+        read_manifest(folder)
+
+
+@pytest.mark.parametrize("lost", [["manifest_checksum"], ["manifest_checksum", "asset_checksums"]])
+def test_a_manifest_of_format_2_that_lost_its_checksums_is_not_taken_for_an_old_one(checkpoint, lost):
+    saved = json.loads((checkpoint / "alive.json").read_text())
+    (checkpoint / "alive.json").write_text(json.dumps({key: saved[key] for key in saved if key not in lost}))
+    with pytest.raises(DamagedCheckpoint, match=r"alive\.json is damaged"):
+        read_manifest(checkpoint)

@@ -7,8 +7,10 @@ import gzip
 import io
 import json
 import lzma
+import math
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -44,7 +46,7 @@ FORMS = {
     "columns.json": json.dumps({"text": TEXTS}),
     "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}),
     "split.json": json.dumps({"columns": ["text"], "index": [0, 1, 2, 3], "data": [[text] for text in TEXTS]}),
-    "no-suffix": JSONL,
+    "table.json": pd.DataFrame({"text": TEXTS}).to_json(orient="table"),
     "a.csv": table(),
     "semicolons.CSV": table(delimiter=";"),
     "a.tsv": table(delimiter="\t"),
@@ -54,7 +56,6 @@ FORMS = {
     "usual-title.csv": "Content,\nText\nSource:,here\n" + table(),
     "late.csv": "\n" * 40 + table(),
     "titled.json": json.dumps({"title": "My corpus", "documents": ROWS}),
-    "named.json": json.dumps({"name": "My corpus", "poems": ROWS}),
     "excel.csv": "sep=;\n" + table(delimiter=";"),
     "joined.csv": table(TEXTS[:2]) + table(TEXTS[2:]),
 }
@@ -132,8 +133,8 @@ def test_a_small_file_that_unpacks_to_gigabytes_is_refused_before_it_does(read, 
         with pa.ipc.new_stream("a.arrow", rows.schema) as file:
             file.write_table(rows)
     else:
-        pq.write_table(rows, "a.arrow", compression="zstd", store_schema=False)
-    assert "unpacks to 3,433 MB. The limit is 256 MB" in read("a.arrow", status=2)
+        pq.write_table(rows, "a.parquet", compression="zstd", store_schema=False)
+    assert "unpacks to 3,433 MB. The limit is 256 MB" in read("a.*", status=2)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +196,15 @@ def test_a_long_text_file_is_read_in_blocks_that_end_at_paragraphs(read, monkeyp
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2 has no 'text'. Its columns are: body"),
         ("a.jsonl", '{"words": "a", "id": 1}', "no column with a usual name. Its columns are: words, id"),
         ("a.jsonl", '{"id": 1, "text": {"a": 1}}', "should be text"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2 is not text in UTF-8"),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"text": "\xe9"}',
+            """is not text in UTF-8, near b'{"text": "a"}\\n{"text": "\\xe9"}'""",
+        ),
+        ("a.txt", "два слова".encode("utf-16-le"), "has zero bytes"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b",}\n' + '{"text": "c"}\n' * 9, """line 2 is not JSON (Expecting"""),
+        ("a.json", '[{"text": "a"}]]', "line 1 is not JSON"),
+        ("a.arrow", b"PAR1" * 9, "not a whole Parquet or Arrow file"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before its list does"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,a,b\n', "line 4 has 3 field(s), but the header has 2"),
@@ -276,10 +285,12 @@ def test_neither_a_row_nor_a_title_is_taken_for_the_header(read, content, texts)
     assert read("a.csv", content) == texts
 
 
-def test_a_streamed_file_may_hold_hashes_fractions_and_objects_in_a_row(read, monkeypatch):
+def test_a_streamed_file_may_hold_hashes_nan_and_objects_in_a_row(read, monkeypatch):
     monkeypatch.setattr(readers, "BLOCK", 64)
     monkeypatch.setattr(readers, "MAX_RECORD", 256)
-    records = [{"text": f"Text {n}.", "hash": 2**64 - 1, "score": 0.5} for n in range(20)]
+    records = [
+        {"text": f"Text {n}.", "hash": 2**64 - 1, "score": 0.5, "loss": math.nan, "best": -math.inf} for n in range(20)
+    ]
     for content in (json.dumps(records), "\n".join(json.dumps(record, indent=1) for record in records)):
         assert read("a.json", content) == [record["text"] for record in records]
 
@@ -337,6 +348,36 @@ def test_prose_beside_a_list_needs_a_setting(read, name, table, beside):
     assert read(name, json.dumps({"description": STORY, "data": COMMENTS})) == ["First!", "Nice."]
 
 
+def test_a_list_under_an_unusual_name_needs_a_setting(read):
+    assert "data.records=poems" in read("a.json", json.dumps({"name": "My corpus", "poems": ROWS}), status=2)
+    assert read("a.json", None, "data.records=poems") == TEXTS
+
+
+@pytest.mark.parametrize(("file_format", "content"), [("json", JSONL), ("csv", table())])
+def test_a_file_of_an_unknown_suffix_needs_its_format_named(read, file_format, content):
+    assert "as in data.formats=" in read("dump", content, status=2)
+    assert read("dump", None, f"data.formats={file_format}") == TEXTS
+    assert read("dump", None, "data.formats=text") == [content.strip()]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(allow_nan=False) | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(st.lists(st.fixed_dictionaries({"value": JSON_VALUES}), min_size=2), st.integers(1, 9))
+def test_any_json_is_parsed_as_a_whole_would_be_wherever_the_blocks_end(tmp_path, monkeypatch, records, block):
+    monkeypatch.setattr(readers, "BLOCK", block)
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    for content, unit in ((json.dumps(records), "record"), (lines, "line")):
+        (tmp_path / "a.json").write_text(content)
+        expected = [(f"{unit} {number}", record) for number, record in enumerate(records, start=1)]
+        assert list(readers.json_records(tmp_path / "a.json", "", bool)) == expected
+
+
 def test_an_object_that_may_be_a_record_or_a_wrapper(read):
     assert "may be one record" in read("a.json", json.dumps({"text": STORY, "documents": COMMENTS}), status=2)
     assert read("a.jsonl", json.dumps({"text": ["One.", "Two."]})) == ["One.\nTwo."]
@@ -353,7 +394,7 @@ def test_an_item_past_the_limits_in_a_streamed_list_is_refused(read, monkeypatch
     monkeypatch.setattr(readers, "BLOCK", 100)
     monkeypatch.setattr(readers, "MAX_RECORD", 1000)
     assert "larger than the 64 MB" in read("a.json", json.dumps([*ROWS * 50, {"text": "a" * 5000}]), status=2)
-    assert "levels deep" in read("a.json", "[" * 2000 + "]" * 2000, status=2)
+    assert "larger than the 64 MB" in read("a.json", "[" * 1200 + "]" * 1200, status=2)
 
 
 @pytest.mark.parametrize("pattern", ["set", "set/**/*.txt", "set/**", "se?/**/**/*.txt", "set/*"])

@@ -13,7 +13,6 @@ import pytest
 
 from megatron_alive.config.schema import DataConfig
 from megatron_alive.corpus import pages, source
-from megatron_alive.corpus.source import Source
 from megatron_alive.corpus.stream import Corpus
 from tests.corpus.test_chunking import token_starts
 from tools.bench.growth_files import drawn_pdf
@@ -59,8 +58,12 @@ def write(folder, files):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-def test_the_main_text_of_a_page_in_unicode_or_the_encoding_that_it_declares(read, encoding):
-    (text,) = read("a.HTML", PAGE.encode(encoding))
+def test_the_main_text_of_a_page_in_unicode_or_the_encoding_that_is_named(read, encoding):
+    named = []
+    if encoding == "cp1252":
+        named = ["data.encoding=cp1252"]
+        assert "data.encoding" in read("a.HTML", PAGE.encode(encoding), status=2)
+    (text,) = read("a.HTML", PAGE.encode(encoding), *named)
     assert text.splitlines() == PROSE
 
 
@@ -219,7 +222,6 @@ def test_a_missing_library_is_named(read, monkeypatch, name, library):
 def test_a_mixed_folder_is_read_whole_but_a_datasets_scripts_only_when_asked_for(read, alive):
     write("set", {"a.md": "Notes.", "b.py": CODE, "c/d.html": f"<p>{PROSE[0]}</p>", "e.pdf": pdf(PROSE[1:2])})
     assert read("set") == ["Notes.", CODE, *PROSE[:2]]
-    assert [file.name for file in Source(DataConfig(path="set"), legacy=True).listing.files] == ["a.md"]
     write("data", {"a.jsonl": '{"text": "One."}', "make.py": CODE, "README.md": "About it."})
     assert read("data") == ["One."]
     assert "set data.formats=all" in alive("corpus", "data")[2]
@@ -283,16 +285,15 @@ def test_markup_that_never_closes_takes_no_quadratic_time(read, unit):
     assert time.process_time() - start < 5
 
 
-# ea7294a gave these fingerprints.
+# ea7294a gave these fingerprints. A run that stored one must not take today's documents for its own.
 @pytest.mark.parametrize(("path", "fingerprint"), [("set", "6cc68885e903d490"), ("set/b.py", "4e43362cfc50b1be")])
-def test_a_run_of_the_first_release_keeps_its_documents(tmp_path, path, fingerprint):
+def test_what_the_first_release_read_otherwise_has_another_fingerprint(tmp_path, path, fingerprint):
     turns = [{"role": "user", "content": "When?"}]
     files = {"a.md": f"A map: ![]({URI})", "b.py": CODE, "c.html": PAGE, "vendor/d.txt": PROSE[0]}
     files["e.jsonl"] = json.dumps({"text": PROSE[1], "messages": turns})
     files["f.jsonl"] = json.dumps({"text": PROSE[2], "prompt": turns, "answer": "At dawn."})
     write(tmp_path / "set", files)
     data = DataConfig(path=str(tmp_path / path))
-    assert Corpus(data, token_starts, 0, legacy_order=True).fingerprint == fingerprint
     assert Corpus(data, token_starts, 0).fingerprint != fingerprint
 
 

@@ -17,7 +17,9 @@ def by_character(text):
 
 def corpus_of(tmp_path, rows, held_out=0, share=1.0, **settings):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return Corpus(DataConfig(path=str(tmp_path / "rows.jsonl"), **settings), by_character, 0, held_out, False, share)
+    return Corpus(
+        DataConfig(path=str(tmp_path / "rows.jsonl"), **settings), by_character, 0, held_out, held_out_share=share
+    )
 
 
 def chunks(tmp_path, problem, **settings):

@@ -87,14 +87,12 @@ def write_records(path, records):
     return str(path)
 
 
-def test_a_last_word_takes_a_sentence_from_its_neighbour_except_in_the_legacy_order(tmp_path):
+def test_a_last_word_takes_a_sentence_from_its_neighbour(tmp_path):
     first, second = "we go up to it.", "it is so to me."
     path = write_records(tmp_path / "c.jsonl", [{"question": f"{first} {second}", "answer": "ok"}])
     data = DataConfig(path=path, max_tokens=13, question_in_every_chunk=False)
     chunks = {(chunk.text, chunk.answer) for chunk in Corpus(data, token_starts, 0).documents(0, 2)}
     assert chunks == {(first, ""), (f"{second}\n\nok", "ok")}
-    legacy = Corpus(data, token_starts, 0, legacy_order=True).documents(0, 2)
-    assert {chunk.text for chunk in legacy} == {f"{first} {second}", "ok"}
 
 
 def test_a_last_word_is_no_piece_of_its_own_but_a_short_document_stays(tmp_path, monkeypatch):
@@ -143,12 +141,10 @@ def test_records_that_share_a_passage_are_held_out_together(tmp_path, shared):
     def rivers(documents):
         return [river for document in documents for river in RIVERS if river in document.text]
 
-    corpus, legacy = (Corpus(data, token_starts, 0, 5, legacy_order) for legacy_order in (False, True))
+    corpus = Corpus(data, token_starts, 0, 5)
     held = rivers(piece for (piece,) in corpus.held_out)
     assert set(rivers(corpus.documents(0, 40))) == set(RIVERS) - set(held)
     assert corpus.held_out_firsts == [held.index(river) for river in held]
-    assert (legacy.held_out, legacy.held_out_firsts) == (corpus.held_out, [0, 1, 2, 3, 4])
-    assert len({document.text for document in legacy.documents(0, 40)}) == 13
 
 
 def test_the_fingerprint_of_records_with_a_passage_never_changes(tmp_path):

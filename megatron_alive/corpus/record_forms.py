@@ -42,7 +42,7 @@ PYTHON_3 = 3  # the number of that language in the CodeContests dataset
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordForm:
     """Says which columns of a record are read, and how they become a document."""
 
     columns: tuple[str, ...]  # the columns or paths that a record must have, as `plain_name` gives them
@@ -65,19 +65,19 @@ def _hashed(text: str) -> str:
     return hashlib.sha256(text.strip().encode()).hexdigest()[:16] if text else ""
 
 
-def _one_column(column: str) -> Layout:
+def _one_column(column: str) -> RecordForm:
     def build(record: Record) -> Document:
         if is_chat(value := value_at(record, column)):
             return _chat(read_turns(value, column), solution="", answer="")
         return Document(as_text(record, column), is_code=column == "code")
 
-    return Layout((column,), build)
+    return RecordForm((column,), build)
 
 
 def _question_and_answer(
     question_from: str, solution_column: str, answer_column: str, options: tuple[str, ...] = (), is_named: bool = False
-) -> Layout:
-    """Returns the layout of question-and-answer records. `question_from` is a column or a template.
+) -> RecordForm:
+    """Returns the form of question-and-answer records. `question_from` is a column or a template.
 
     A question's column that `is_named` by the user is joined only by a passage, and by an instruction's input.
     """
@@ -106,7 +106,7 @@ def _question_and_answer(
 
     required = list(in_template or [question_from])
     required += [column for column in (solution_column, answer_column) if column]
-    return Layout(tuple(required), build, optional=(*beside, *QUESTIONS, *options, *VERL_COLUMNS, "answer"))
+    return RecordForm(tuple(required), build, optional=(*beside, *QUESTIONS, *options, *VERL_COLUMNS, "answer"))
 
 
 def _with_options(
@@ -197,7 +197,7 @@ def _function_completion(record: Record) -> Document:
 @dataclass(frozen=True)
 class Preset:
     dataset: str
-    layout: Layout
+    form: RecordForm
     subset: str = ""
 
 
@@ -206,72 +206,69 @@ PRESETS = {
     "big-math": Preset("SynthLabsAI/Big-Math-RL-Verified", _question_and_answer("problem", "", "answer")),
     "webinstruct": Preset("TIGER-Lab/WebInstruct-verified", _question_and_answer("question", "", "answer")),
     "numinamath": Preset("AI-MO/NuminaMath-CoT", _question_and_answer("problem", "solution", "")),
-    "code-contests": Preset("deepmind/code_contests", Layout(("description", "solutions"), _code_contests)),
-    "swe-smith": Preset("SWE-bench/SWE-smith", Layout(("problem_statement", "patch"), _swe_smith)),
+    "code-contests": Preset("deepmind/code_contests", RecordForm(("description", "solutions"), _code_contests)),
+    "swe-smith": Preset("SWE-bench/SWE-smith", RecordForm(("problem_statement", "patch"), _swe_smith)),
 }
 MATHS_PRESETS = ("big-math", "webinstruct", "numinamath")
-CODE_LAYOUTS = (
-    PRESETS["code-contests"].layout,
-    PRESETS["swe-smith"].layout,
-    Layout(("prompt", "canonical_solution"), _function_completion),
+CODE_FORMS = (
+    PRESETS["code-contests"].form,
+    PRESETS["swe-smith"].form,
+    RecordForm(("prompt", "canonical_solution"), _function_completion),
 )
 
 
-def _templated(template: str, underneath: Layout | None, legacy: bool) -> Layout:
-    """Returns a layout whose text comes from the template. `underneath` still finds any question and answer."""
+def _templated(template: str, underneath: RecordForm | None) -> RecordForm:
+    """Returns a form whose text comes from the template. `underneath` still finds any question and answer."""
     columns = template_columns(template)
     optional = underneath.columns + underneath.optional if underneath else ()
 
     def build(record: Record) -> Document:
         text = filled(template, record)
         document = Document("")
-        if underneath and not (legacy and any(is_chat(record.get(column)) for column in optional)):
+        if underneath:
             with suppress(ValueError):
                 document = underneath.build(record)
         group = _group(record, columns, document.question if document.question in text else "")
         has_text = any(as_text(record, column).strip() for column in columns)
         return replace(document, text=text if has_text else "", group=group)
 
-    return Layout(columns, build, optional)
+    return RecordForm(columns, build, optional)
 
 
-def wanted_layout(source: SourceConfig, columns: Iterable[object], legacy: bool = False) -> Layout | None:
-    """Chooses the layout for records with these columns. It may need columns that are not among them.
+def wanted_form(source: SourceConfig, columns: Iterable[object]) -> RecordForm | None:
+    """Chooses the form for records with these columns. It may need columns that are not among them.
 
-    Returns None if the settings ask for no layout, and no column has a usual name. With `legacy`, a chat beside a
-    text or a template gives the document no question, as in the first release.
+    Returns None if the settings ask for no form, and no column has a usual name.
     """
     names = set(map(plain_name, columns))
     if source.column:
         return _one_column(plain_name(source.column))
-    if legacy and (source.template or "text" in names):
-        names -= {*CHATS, *VERL_COLUMNS}
-    question_layout = _question_layout(source, names)
-    chat_layout = _chat_layout(names)
-    underneath = question_layout or chat_layout
+    question_form = _question_form(source, names)
+    chat_form = _chat_form(names)
+    underneath = question_form or chat_form
     if source.template:
-        return _templated(source.template, underneath, legacy)
+        return _templated(source.template, underneath)
     if underneath and "text" in names and not (source.preset or _names_a_part(source)):
-        return _templated("{text}", underneath, legacy)
-    if question_layout:
-        return question_layout
+        return _templated("{text}", underneath)
+    if question_form:
+        return question_form
     text_column = first_present(TEXTS, names)
-    return _one_column(text_column) if text_column else chat_layout
+    return _one_column(text_column) if text_column else chat_form
 
 
 def _names_a_part(source: SourceConfig) -> bool:
     return bool(source.question or source.solution or source.answer)
 
 
-def _question_layout(source: SourceConfig, names: set[str]) -> Layout | None:
-    """Returns the preset's layout, or one for code or for questions and answers if the settings or names show one."""
+def _question_form(source: SourceConfig, names: set[str]) -> RecordForm | None:
+    """Returns the preset's form, or one for code or for questions and answers if the settings or names show one."""
     if source.preset:
-        return PRESETS[source.preset].layout
+        return PRESETS[source.preset].form
     is_asked_for = _names_a_part(source)
     if not is_asked_for:
-        for layout in CODE_LAYOUTS:
-            if names.issuperset(layout.columns):
-                return layout
+        for form in CODE_FORMS:
+            if names.issuperset(form.columns):
+                return form
 
     is_template = "{" in source.question
     named_question = source.question if is_template else plain_name(source.question)
@@ -289,8 +286,8 @@ def _question_layout(source: SourceConfig, names: set[str]) -> Layout | None:
     return _question_and_answer(question or "question", solution, answer, options, is_named=bool(source.question))
 
 
-def _chat_layout(names: set[str]) -> Layout | None:
-    """Returns the layout of chat records, if the names show one."""
+def _chat_form(names: set[str]) -> RecordForm | None:
+    """Returns the form of chat records, if the names show one."""
     if not (chat := first_present(CHATS, names)):
         return None
     solution, answer = first_present(SOLUTIONS, names), first_present(ANSWERS, names)

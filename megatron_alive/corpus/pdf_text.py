@@ -1,14 +1,8 @@
-"""Extracts the text of PDFs in a process of its own, since nothing else bounds PDFium's memory and time.
+"""Extracts the text of PDFs. Only a child process imports this: nothing else bounds PDFium's memory and time."""
 
-Each line of its input is a request in JSON, and it answers each with a line. It is run as a script, and imports nothing
-of this package, so that it starts quickly.
-"""
-
-import json
 import math
 import re
 import resource
-import sys
 import time
 from collections import Counter
 from contextlib import closing
@@ -17,14 +11,18 @@ from typing import Any
 
 import pypdfium2 as pdfium
 
+from megatron_alive.base.child import set_limit
+
 # PDFium joins a word that a line's end divides, and leaves one of these where the hyphen was.
 DIVIDED_WORD = re.compile("[\x02\ufffe]")
 SAMPLED_CHARACTERS = 64
 
 
-def answer(path: Path, max_characters: int) -> dict[str, str]:
+def read_within(name: str, memory_bytes: int, seconds: int, max_characters: int) -> dict[str, str]:
     """Returns the text of the pages, with a blank line between them, or else the problem."""
-    pages, characters = [], 0
+    set_limit(resource.RLIMIT_AS, memory_bytes)
+    set_limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + seconds)
+    path, pages, characters = Path(name), [], 0
     try:
         with path.open("rb") as file, closing(pdfium.PdfDocument(file)) as pdf:
             for page in pdf:
@@ -78,21 +76,3 @@ def upright_rotation(text: Any) -> int:
 def overlaps(box: tuple[float, ...], edges: tuple[float, ...]) -> bool:
     left, bottom, right, top = box
     return left <= edges[2] and right >= edges[0] and bottom <= edges[3] and top >= edges[1]
-
-
-def set_limit(kind: int, value: int) -> None:
-    _, hard = resource.getrlimit(kind)
-    resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
-
-
-def main() -> None:
-    set_limit(resource.RLIMIT_CORE, 0)
-    for line in sys.stdin:
-        request = json.loads(line)
-        set_limit(resource.RLIMIT_AS, request["bytes"])
-        set_limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + request["seconds"])
-        print(json.dumps(answer(Path(request["path"]), request["characters"])), flush=True)
-
-
-if __name__ == "__main__":
-    main()

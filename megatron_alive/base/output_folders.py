@@ -1,12 +1,17 @@
-"""Recognises the folders that our own commands write. Their episodes, answers and reports are no documents."""
+"""The names by which the folders that our own commands write are known. They are stored formats."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
-# `records/`, `evaluation/` and `sweep/` write these names, which are stored formats.
-_RUN_CONFIG = "config.yaml"
-_RUN_PARTS = {"metrics.jsonl", "episodes", "logs", "warmup", "checkpoints", "hf"}
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+EPISODES = "episodes"
+LOGS = "logs"
+WARMUP = "warmup"
+CHECKPOINTS = "checkpoints"
+EXPORT = "hf"
+_RUN_PARTS = {METRICS, EPISODES, LOGS, WARMUP, CHECKPOINTS, EXPORT}
 _ANSWER_KEYS = ("model/*.key.json", "base/*.key.json")
 _SWEEP_PARTS = {"recipes", "sweep.csv", "sweep.html"}
 _INDEX_PARTS = {"pieces", "offsets", "starts", "summary.json"}
@@ -17,11 +22,11 @@ def kind_of_output(folder: Path) -> str | None:
     with suppress(OSError):
         names = set(os.listdir(folder))  # noqa: PTH208
         # A copy of a run's config is a recipe, and may lie anywhere.
-        if _RUN_CONFIG in names and names & _RUN_PARTS and _is_a_runs(folder / _RUN_CONFIG):
+        if CONFIG in names and names & _RUN_PARTS and _is_a_runs(folder / CONFIG):
             return "a run's folder"
         if any(any(folder.glob(pattern)) for pattern in _ANSWER_KEYS):
             return "an evaluation's folder"
-        if len(names & _SWEEP_PARTS) > 1 and any(map(_is_a_runs, folder.glob(f"*/{_RUN_CONFIG}"))):
+        if len(names & _SWEEP_PARTS) > 1 and any(map(_is_a_runs, folder.glob(f"*/{CONFIG}"))):
             return "a sweep's folder"
         if names >= _INDEX_PARTS:
             return "the copy of a corpus"

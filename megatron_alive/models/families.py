@@ -1,0 +1,149 @@
+"""The supported model families, by the `model_type` in their config.json."""
+
+import math
+from dataclasses import replace
+
+from megatron_alive.models.family import ConfigFile, Family, MoeNames
+from megatron_alive.models.features import Features, LatentAttention, SigmoidRouter
+
+
+def _qwen2_moe(config: ConfigFile) -> Features:
+    """Qwen1.5-MoE and Qwen2's mixture of experts have a gated shared expert."""
+    shared_size = config.size("shared_expert_intermediate_size")
+    return Features(qkv_bias=config.get("qkv_bias", True), shared_size=shared_size, shared_is_gated=True)
+
+
+def _granitemoe(config: ConfigFile) -> Features:
+    """Granite's mixtures of experts are Mixtral with four constant factors."""
+    return Features(
+        attention_scale=config.factor("attention_multiplier"),
+        embedding_scale=config.factor("embedding_multiplier"),
+        residual_scale=config.factor("residual_multiplier"),
+        logits_divisor=config.factor("logits_scaling"),
+    )
+
+
+def _olmoe(config: ConfigFile) -> Features:
+    """OLMoE normalises the queries of all heads together, and so their keys."""
+    if config.get("clip_qkv") is not None:
+        raise config.unsupported("clip_qkv is")
+    return Features(qk_norm="all_heads")
+
+
+def _deepseek_experts(config: ConfigFile) -> Features:
+    """Reads a sigmoid router, a shared expert, and dense first layers."""
+    active = config.size("num_experts_per_tok")
+    groups, chosen_groups = config.size("n_group"), config.size("topk_group")
+    if config.get("scoring_func", "sigmoid") != "sigmoid":
+        raise config.unsupported(f"the scoring_func {config.get('scoring_func')!r} is")
+    if not config.get("norm_topk_prob", True) or active == 1:
+        raise config.unsupported("a sigmoid router that chooses one expert, or does not renormalise, is")
+    # transformers ranks groups by their two best experts, and Megatron by as many as each chosen group supplies.
+    if chosen_groups < groups and active // chosen_groups != 2:
+        raise config.unsupported(f"choosing {active} experts from {chosen_groups} groups, and not two for each, is")
+    return Features(
+        sigmoid_router=SigmoidRouter(config.factor("routed_scaling_factor"), groups, chosen_groups),
+        shared_size=config.size("n_shared_experts") * config.size("moe_intermediate_size"),
+        dense_layers=config.size("first_k_dense_replace", least=0),
+        dense_size=config.size("intermediate_size"),
+    )
+
+
+def _deepseek_v3(config: ConfigFile) -> Features:
+    """Moonlight and Kimi K2 share DeepSeek-V3's architecture."""
+    latent = LatentAttention(
+        query_rank=config.size("q_lora_rank") if config.get("q_lora_rank") else None,
+        key_value_rank=config.size("kv_lora_rank"),
+        plain_size=config.size("qk_nope_head_dim"),
+        rotary_size=config.size("qk_rope_head_dim"),
+        value_size=config.size("v_head_dim"),
+    )
+    head_size = latent.plain_size + latent.rotary_size
+    if not config.get("rope_interleave", True):
+        raise config.unsupported("latent attention with rope_interleave set to false is")
+    if latent.value_size > head_size:
+        raise config.unsupported("a v_head_dim above the size of a head's key is")
+    scale, rope = head_size**-0.5, config.rope
+    if rope["rope_type"] not in ("default", "yarn"):  # vLLM would take any other for YaRN.
+        raise config.unsupported(f"latent attention with RoPE scaling of type {rope['rope_type']!r} is")
+    if rope["rope_type"] == "yarn" and rope.get("mscale_all_dim"):
+        scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2  # as YaRN sharpens it
+    return replace(_deepseek_experts(config), latent=latent, attention_scale=scale)
+
+
+def _glm4_moe(config: ConfigFile) -> Features:
+    """GLM-4.5 and its successors have DeepSeek-V3's experts, and rotate half of each head."""
+    return replace(
+        _deepseek_experts(config),
+        qk_norm="each_head" if config.get("use_qk_norm") else None,
+        qkv_bias=bool(config.get("attention_bias")),
+        rotary_share=config.rotary_share,
+    )
+
+
+def _glm4_moe_lite(config: ConfigFile) -> Features:
+    """GLM-4.7-Flash is DeepSeek-V3's architecture with other defaults."""
+    features = _deepseek_v3(config)
+    # transformers goes by the list, and vLLM by the count.
+    kinds = config.get("mlp_layer_types") or ["dense"]
+    if [layer for layer, kind in enumerate(kinds) if kind == "dense"] != list(range(features.dense_layers)):
+        raise config.unsupported("an mlp_layer_types that disagrees with first_k_dense_replace is")
+    return features
+
+
+_GLM_DEFAULTS = {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1, "n_shared_experts": 1, "first_k_dense_replace": 1}
+
+FAMILIES = {
+    "llama": Family(),
+    # Its releases from 7B v0.2 on have no sliding window, and only those load.
+    "mistral": Family(defaults={"use_sliding_window": True, "sliding_window": 4096}),
+    "qwen2": Family(lambda _: Features(qkv_bias=True)),
+    "qwen3": Family(lambda _: Features(qk_norm="each_head"), defaults={"head_dim": 128}),
+    "qwen2_moe": Family(_qwen2_moe, MoeNames(shared="shared_expert")),
+    "qwen3_moe": Family(lambda _: Features(qk_norm="each_head"), MoeNames()),
+    "mixtral": Family(
+        moe=MoeNames(
+            block="block_sparse_moe",
+            gate_up_down=("w1", "w3", "w2"),
+            fused=("experts.w13", "experts.w2"),
+            width_key="intermediate_size",
+        ),
+        always_renormalises=True,
+        defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "use_sliding_window": True},
+    ),
+    "granitemoe": Family(
+        _granitemoe,
+        MoeNames(
+            block="block_sparse_moe",
+            loaded_block="block_sparse_moe",
+            router="router.layer",
+            fused=("input_linear.weight", "output_linear.weight"),
+            is_stored_fused=True,
+            width_key="intermediate_size",
+        ),
+        always_renormalises=True,
+    ),
+    "olmoe": Family(_olmoe, MoeNames(width_key="intermediate_size"), defaults={"rms_norm_eps": 1e-5}),
+    "glm4_moe": Family(
+        _glm4_moe, MoeNames(), always_renormalises=True, defaults=_GLM_DEFAULTS | {"partial_rotary_factor": 0.5}
+    ),
+    "glm4_moe_lite": Family(
+        _glm4_moe_lite,
+        MoeNames(fused=None),
+        always_renormalises=True,
+        defaults=_GLM_DEFAULTS | {"q_lora_rank": 768, "routed_scaling_factor": 1.8},
+    ),
+    "deepseek_v3": Family(
+        _deepseek_v3,
+        MoeNames(fused=None),
+        always_renormalises=True,
+        defaults={
+            "q_lora_rank": 1536,
+            "n_group": 8,
+            "topk_group": 4,
+            "routed_scaling_factor": 2.5,
+            "n_shared_experts": 1,
+            "first_k_dense_replace": 3,
+        },
+    ),
+}
