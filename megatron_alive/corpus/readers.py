@@ -101,9 +101,9 @@ def _json_values(path: Path, blocks: Iterator[str]) -> Records:
                 raise UserError(f"{path}, line {line} ends before its list does.") from None
             if not found:
                 return
-            before = text[start : error.pos].rstrip()
-            problem = f"is not JSON ({error.msg.removesuffix(' at')}, after {before[-40:]!r})"
-            raise UserError(f"{path}, line {line + before.count('\n')} {problem}.") from None
+            line += text.rstrip().count("\n", start, error.pos)
+            near = text[max(start, error.pos - 30) : error.pos + 10]
+            raise UserError(f"{path}, line {line} is not JSON ({error.msg.removesuffix(' at')}): {near!r}.") from None
         except (RecursionError, ValueError):
             raise UserError(f"{path}, line {line} is nested too deeply, or holds too long a number.") from None
         items += in_list
