@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from megatron_alive.config.schema import Config
     from megatron_alive.corpus.document import Document
     from megatron_alive.driver.train import train
+    from megatron_alive.objective.policy_losses import Responses
     from megatron_alive.selfplay.own_rewards import Solution, Task
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Document", "RunError", "Solution", "Task", "UserError", "load_config", "train"]
+__all__ = ["Config", "Document", "Responses", "RunError", "Solution", "Task", "UserError", "load_config", "train"]
 
 _HOMES = {
     "Config": "config.schema",
     "Document": "corpus.document",
+    "Responses": "objective.policy_losses",
     "RunError": "base.errors",
     "Solution": "selfplay.own_rewards",
     "Task": "selfplay.own_rewards",

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from megatron_alive import load_config
 from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
 from megatron_alive.actor.kernels import Kernels
-from megatron_alive.actor.logprobs import Head
+from megatron_alive.actor.logprobs import Head, Scores
 from megatron_alive.actor.microbatch import Microbatch
 from megatron_alive.actor.model import build_model
 from megatron_alive.actor.packing import pack
@@ -31,6 +31,7 @@ from megatron_alive.checkpoint.formats import open_weights
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import locate_model
 from megatron_alive.objective.samples import Ids, Sample, WeightedSample
+from megatron_alive.objective.terms import LossTerm
 from megatron_alive.text.tokenizer import Tokenizer
 
 TEXT = (
@@ -55,13 +56,15 @@ def in_megatron(folder: Path, ids: Ids) -> Tensor:
     form_groups(settings.parallel)
     gpt = build_model(settings, architecture, Kernels(), device)
     model_shards(gpt, architecture).load(open_weights(folder))
-    sample = WeightedSample(Sample(0, "sft", ids[:1], ids[1:]), loss_weight=1, kl=0)
+    sample = WeightedSample(Sample(0, "sft", ids[:1], ids[1:]), LossTerm("sft"), loss_weight=1)
     ((row,),) = pack([sample], row_tokens=len(ids), ranks=1, multiple=1, span=1)
     head = Head(
         architecture.vocabulary, parallel_state.get_tensor_model_parallel_group(), is_float32=True, keeps_logits=False
     )
     rotary = RotaryEmbedding(architecture, device)
-    return Microbatch(row, device).forward(gpt, architecture, rotary, settings.loss, head)
+    scores = Microbatch(row, device).forward(gpt, architecture, rotary, settings.temperature, head)
+    assert isinstance(scores, Scores)
+    return scores.logprobs
 
 
 def main(model: str) -> int:

@@ -14,9 +14,9 @@ from megatron_alive.actor.cpu import skip_gpu_imports
 from megatron_alive.actor.libraries import load_transformer_engine
 from megatron_alive.actor.memory import shortage_in
 from megatron_alive.actor.messages import HEARTBEAT_SECONDS, Failure, Heartbeat, StopRequest
+from megatron_alive.base.child import die_with_parent
 from megatron_alive.base.errors import RunError, UserError
 from megatron_alive.base.key import run_key
-from megatron_alive.base.parent import die_with_parent
 from megatron_alive.base.progress import progress_count
 
 

@@ -41,7 +41,8 @@ class CpuPart:
         # The kernel gives each key-value head to one thread. Where some would idle, each query head gets its own copy.
         repeats = query.shape[1] // key.shape[1] if key.shape[1] % torch.get_num_threads() else 1
         copies = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key, value))
-        inputs = map(_heads_first, (grad_output, query, *copies, output, lse))
+        # In bfloat16 the kernel is five times slower on a CPU without instructions for it.
+        inputs = (_heads_first(tensor.float()) for tensor in (grad_output, query, *copies, output, lse))
         grad_query, *grad_copies = map(_tokens_first, kernel(*inputs, NO_DROPOUT, is_causal=True))
         grad_key, grad_value = (_group_heads(grad, key).sum(dim=2, dtype=torch.float32) for grad in grad_copies)
         return grad_query, grad_key, grad_value

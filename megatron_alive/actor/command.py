@@ -6,8 +6,8 @@ from pathlib import Path
 
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.process.agent import HOST, ProcessSpec
-from megatron_alive.process.precision import precision_environment
-from megatron_alive.process.sharing import Sharing
+from megatron_alive.process.machine import precision_environment
+from megatron_alive.process.placement import Sharing
 
 RANK_MODULE = "megatron_alive.actor"
 ALLOCATOR_SETTINGS = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"

@@ -15,6 +15,7 @@ from megatron_alive.actor.utilisation import needed_flops
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import weights_per_token
 from megatron_alive.objective.samples import Sample, WeightedSample
+from megatron_alive.objective.terms import loss_terms
 
 # What a token costs in an update, in forward passes.
 TRAINING_PASSES = 3
@@ -25,7 +26,7 @@ class UpdateResult:
     grad_norm: float  # before clipping; if it is not finite, the update was skipped
     tokens: int  # in all the ranks' rows
     flops: int  # that those rows need
-    sums: Counter[str]  # over all tokens: see `Microbatch.loss`
+    sums: Counter[str]  # over all tokens: see `term_loss`
     expert_load: dict[int, NDArray[np.int64]]  # by layer, the number of tokens that each expert got
 
 
@@ -72,10 +73,10 @@ def fullest_update(settings: ActorSettings, architecture: Architecture, longest_
     """Returns as many of the largest rows as a pipeline has in flight. Their tokens are random, and all trained."""
     parallel, rng = settings.parallel, np.random.default_rng(0)
     tokens = max(settings.row_tokens, longest_sequence)
-    items = []
+    term, items = loss_terms(settings.objective)["solver"], []
     for start in range(0, tokens, longest_sequence):
         ids = rng.integers(architecture.vocabulary, size=min(longest_sequence, tokens - start) + 1, dtype=np.int32)
-        items.append(WeightedSample(Sample(0, "solver", ids[:1], ids[1:], advantage=1.0), loss_weight=1.0, kl=0.0))
+        items.append(WeightedSample(Sample(0, "solver", ids[:1], ids[1:], advantage=1.0), term, loss_weight=1.0))
     ((row,),) = pack(items, tokens + parallel.tensor, ranks=1, multiple=parallel.tensor, span=1)
     return Update([row] * parallel.pipeline, parallel.pipeline * tokens, importance_weights=False, compared_rows=0)
 
@@ -84,7 +85,7 @@ def _skippable_passes(update: int, settings: ActorSettings) -> int:
     """Returns how many of the forward passes before this update a likelihood term has no use for."""
     if settings.replay_routing:  # Its experts come from the pass at the old weights, or from the rows that it shares.
         return 0
-    return int(update > 0) + int(settings.loss.has_kl)
+    return int(update > 0) + int(settings.objective.has_kl)
 
 
 def _set_apart(
@@ -97,7 +98,7 @@ def _set_apart(
     """
     compared, others = [], []
     for item in samples:
-        if item.has_policy_loss or item.sample.sampler_logprobs is not None:
+        if item.term.is_on_policy:
             compared.append(item)
         else:
             others.append(item)

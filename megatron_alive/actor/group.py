@@ -101,8 +101,9 @@ class RankGroup:
         scored: dict[int, Logprobs] = {}
         for own_rows, reply in zip(rows, replies, strict=True):
             for row, logprobs in zip(own_rows, reply, strict=False):  # An earlier pipeline stage replies with none.
-                by_sequence = np.split(logprobs, row.lengths.cumsum())[:-1]
-                scored |= {id(hinted[number]): own for number, own in zip(row.numbers, by_sequence, strict=True)}
+                for part in row.terms:
+                    by_response = np.split(logprobs[part.tokens], part.lengths.cumsum()[:-1])
+                    scored |= {id(hinted[number]): own for number, own in zip(part.numbers, by_response, strict=True)}
         return scored
 
     def publish(self, destination: Destination, version: str) -> dict[str, str]:

@@ -48,7 +48,7 @@ def choose_kernels(settings: ActorSettings, on_gpu: bool) -> Kernels:
     if takes_libraries and (cause := load_transformer_engine()):
         raise UserError(
             f"Transformer Engine is installed, but does not load: {cause}\n"
-            "Install it as docs/hardware.md says, or set actor.kernels=torch to do without it."
+            "Install it as docs/scale/launching.md says, or set actor.kernels=torch to do without it."
         )
     if settings.kernels == "transformer_engine" and not (HAVE_TE and on_gpu):
         reason = "it is not installed" if on_gpu else "there is no GPU"

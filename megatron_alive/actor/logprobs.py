@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens. Logits are made a chunk at a time, and stay split over the TP ranks."""
+"""Tokens' log-probabilities and entropies. Logits are made a chunk at a time, and stay split over the TP ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,8 @@ from torch import Tensor
 
 from megatron_alive.actor.fusion import Fused, fused
 from megatron_alive.actor.products import add_product, float32_product
+from megatron_alive.actor.settings import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
 from megatron_alive.base.progress import note_progress
-
-# The logits of a chunk. Each chunk rewrites the head's whole float32 gradient, which takes a GPU longer than the
-# product unless the chunk has thousands of tokens. Unfused, a chunk is copied to float32 twice, so it is kept small.
-CHUNK_LOGITS = 2**26
-FUSED_CHUNK_LOGITS = 2**29
 
 
 @dataclass(frozen=True)
@@ -27,8 +23,16 @@ class Head:
     keeps_logits: bool  # for the backward pass, which otherwise computes all but the last chunk's again
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, head: Head) -> Tensor:
-    """Returns the log-probability of each label.
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # of each label
+    entropy: Tensor | None  # of the distribution that it was drawn from, if that was asked for
+
+
+def token_scores(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, head: Head, with_entropy: bool = False
+) -> Scores:
+    """Returns the scores of each label.
 
     `weight` is this rank's shard of the output layer, whose gradient goes straight into Megatron's `main_grad`. The
     gradient of `hidden` must still be summed over the ranks.
@@ -36,7 +40,8 @@ def token_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, temperatures:
     first_id = head.group.rank() * len(weight)
     # Rows past the vocabulary only pad it to a multiple of TP, and must stay out of the softmax.
     real_rows = max(0, min(len(weight), head.vocabulary - first_id))
-    return _TokenLogprobs.apply(hidden, weight, labels - first_id, temperatures[:, None], real_rows, head)
+    own_labels = labels - first_id
+    return Scores(*_TokenScores.apply(hidden, weight, own_labels, temperatures[:, None], real_rows, head, with_entropy))
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -63,16 +68,36 @@ def _to_scaled_softmax(logits: Tensor, temperatures: Tensor, lse: Tensor, scale:
     logits.copy_((logits / temperatures).sub_(lse).exp_().mul_(scale))
 
 
-class _TokenLogprobs(torch.autograd.Function):
+@fused(kernels=1)
+def _entropy(logits: Tensor, temperatures: Tensor, lse: Tensor) -> Tensor:
+    return torch.special.entr((logits / temperatures).sub_(lse).exp_()).sum(dim=1, keepdim=True)
+
+
+@fused(kernels=1)
+def _to_scaled_softmax_and_entropy(
+    logits: Tensor, temperatures: Tensor, lse: Tensor, scale: Tensor, entropy_scale: Tensor
+) -> None:
+    probabilities = (logits / temperatures).sub_(lse).exp_()
+    logits.copy_(torch.special.entr(probabilities).mul_(entropy_scale).addcmul_(probabilities, scale))
+
+
+class _TokenScores(torch.autograd.Function):
     """Whatever it has one of for each token is a column, [tokens, 1]."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, real_rows: int, head: Head
-    ) -> Tensor:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        temperatures: Tensor,
+        real_rows: int,
+        head: Head,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         is_local = ((labels >= 0) & (labels < real_rows))[:, None]
         columns = torch.where(is_local, labels[:, None], 0)
-        column_logits, own_lse = temperatures.new_empty(2, len(hidden), 1)
+        column_logits, own_lse, own_entropy = temperatures.new_zeros(3, len(hidden), 1)
         ctx.logits = {}  # by the first token of their chunk
         for chunk in _chunks(hidden, weight):
             if not (head.keeps_logits and ctx.needs_input_grad[0]):
@@ -80,36 +105,53 @@ class _TokenLogprobs(torch.autograd.Function):
             logits = ctx.logits[chunk.start] = _logits(hidden[chunk], weight, real_rows, head)
             column_logits[chunk] = logits.gather(1, columns[chunk])
             own_lse[chunk] = _log_sum_exp(logits, temperatures[chunk])
+            if with_entropy:
+                own_entropy[chunk] = _entropy(logits, temperatures[chunk], own_lse[chunk])
             del logits
             note_progress()
         column_logits /= temperatures
-        own = torch.stack([torch.where(is_local, column_logits, 0), own_lse])
+        own = torch.stack([torch.where(is_local, column_logits, 0), own_lse, own_entropy])
         by_rank = [own]
         if head.group.size() > 1 and len(hidden):
             by_rank = [torch.empty_like(own) for _ in range(head.group.size())]
             dist.all_gather(by_rank, own, head.group)
-        label_logits, lse_by_rank = torch.stack(by_rank, dim=1)
+        label_logits, lse_by_rank, entropy_by_rank = torch.stack(by_rank, dim=1)
         lse = lse_by_rank.logsumexp(dim=0)
-        ctx.save_for_backward(hidden, weight, columns, column_logits, is_local, temperatures, lse)
+        entropy = None
+        if with_entropy:  # It is that of choosing a rank's shard, plus the mean of those within the shards.
+            shares = (lse_by_rank - lse).exp()
+            entropy = (torch.special.entr(shares) + shares * entropy_by_rank).sum(dim=0)[:, 0]
+        ctx.save_for_backward(hidden, weight, columns, column_logits, is_local, temperatures, lse, entropy)
         ctx.real_rows, ctx.head = real_rows, head
-        return (label_logits.sum(dim=0) - lse)[:, 0]
+        return (label_logits.sum(dim=0) - lse)[:, 0], entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, column_logits, is_local, temperatures, lse = ctx.saved_tensors
+        hidden, weight, columns, column_logits, is_local, temperatures, lse, entropy = ctx.saved_tensors
         # The logits' gradient is the softmax less the label's one-hot vector, times `scale`.
         scale = -gradients[0][:, None] / temperatures
-        grad_columns = (((column_logits - lse).exp() - is_local.float()) * scale).to(hidden.dtype)
+        column_probabilities = (column_logits - lse).exp()
+        grad_columns = (column_probabilities - is_local.float()) * scale
+        if entropy is not None:  # The entropy's gradient is -p log p - p × entropy, for each logit's probability p.
+            entropy_scale = gradients[1][:, None] / temperatures
+            softmax_scale = -entropy[:, None] * entropy_scale
+            grad_columns += torch.special.entr(column_probabilities) * entropy_scale
+            grad_columns += column_probabilities * softmax_scale
+            scale = scale + softmax_scale
         grad_hidden = torch.empty_like(hidden)
         for chunk in reversed(_chunks(hidden, weight)):
             note_progress()
             logits = ctx.logits.pop(chunk.start, None)
             if logits is None:
                 logits = _logits(hidden[chunk], weight, ctx.real_rows, ctx.head)
-            _to_scaled_softmax(logits, temperatures[chunk], lse[chunk], scale[chunk])
-            grad_logits = logits.to(hidden.dtype).scatter_(1, columns[chunk], grad_columns[chunk])
+            factors = temperatures[chunk], lse[chunk], scale[chunk]
+            if entropy is None:
+                _to_scaled_softmax(logits, *factors)
+            else:
+                _to_scaled_softmax_and_entropy(logits, *factors, entropy_scale[chunk])
+            grad_logits = logits.to(hidden.dtype).scatter_(1, columns[chunk], grad_columns[chunk].to(hidden.dtype))
             torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if weight.requires_grad:
                 add_product(weight.main_grad, grad_logits.T, hidden[chunk])
             del logits, grad_logits
-        return grad_hidden, None, None, None, None, None
+        return grad_hidden, None, None, None, None, None, None

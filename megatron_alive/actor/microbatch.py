@@ -1,5 +1,6 @@
 """A row on the device: its forward pass and its loss."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,14 @@ from torch import Tensor
 from megatron_alive.actor.attention import Tree
 from megatron_alive.actor.gathering import select_rows
 from megatron_alive.actor.layers import RowContext, SamplerRoutes
-from megatron_alive.actor.logprobs import Head, token_logprobs
-from megatron_alive.actor.packing import Row
+from megatron_alive.actor.logprobs import Head, Scores, token_scores
+from megatron_alive.actor.packing import Row, RowTerm
 from megatron_alive.actor.rotary import RotaryEmbedding
-from megatron_alive.actor.settings import LossSettings
 from megatron_alive.actor.transfer import to_device
+from megatron_alive.config.schema import ObjectiveConfig
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.objective import losses
-
-# Sums over a row's tokens, by name. They stay on the device, since reading one would make the host wait.
-Sums = dict[str, Tensor]
+from megatron_alive.objective.losses import TermTokens, term_loss
+from megatron_alive.objective.policy_losses import Responses
 
 
 class Microbatch:
@@ -34,13 +33,11 @@ class Microbatch:
         self.reference: Tensor | None = None  # and under the starting weights
         self.experts: dict[int, Tensor] = {}  # by layer, those that each token was sent to
         self.follows_sampler = False  # in its choice of experts, where the row has the sampler's routes
+        # What the loss has measured. The sums stay on the device, since reading one would make the host wait.
+        self._sums: list[tuple[str, Tensor]] = []
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return to_device(values.astype(np.int64) if values.dtype == np.int32 else values, self._device)
-
-    def _per_token(self, values: np.ndarray) -> Tensor:
-        """Repeats each sequence's value for each of its response tokens."""
-        return self._tensor(values.repeat(self.row.lengths))
 
     def _routes(self) -> SamplerRoutes | None:
         """Returns the sampler's routes of the tokens that sequence parallelism gives this rank."""
@@ -55,9 +52,9 @@ class Microbatch:
         )
 
     def forward(
-        self, model: Any, architecture: Architecture, rotary: RotaryEmbedding, settings: LossSettings, head: Head
-    ) -> Tensor:
-        """Returns the response tokens' log-probabilities on the last pipeline stage, and hidden states on others."""
+        self, model: Any, architecture: Architecture, rotary: RotaryEmbedding, temperature: float, head: Head
+    ) -> Scores | Tensor:
+        """Returns the response tokens' scores on the last pipeline stage, and hidden states on the others."""
         row = self.row
         positions = self._tensor(row.positions)
         rotation = rotary.at(positions, model.config.params_dtype)
@@ -65,75 +62,52 @@ class Microbatch:
             tree=Tree(row.reach, self._device), rotation=rotation, experts=self.experts, sampler_routes=self._routes()
         )
 
-        def read_logprobs(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+        def read_scores(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Scores:
             hidden = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=True)
             # The policy is the tempered distribution that was sampled; a likelihood term uses the model's own.
-            temperatures = np.where(row.has_policy_loss, settings.temperature, 1).astype(np.float32)
-            return token_logprobs(
+            temperatures = np.ones(len(row.labels), np.float32)
+            for part in row.terms:
+                if part.term.is_on_policy:
+                    temperatures[part.tokens] = temperature
+            return token_scores(
                 select_rows(hidden.squeeze(1), self._tensor(row.sources)),
                 output_layer.weight if output_weight is None else output_weight,
                 self._tensor(row.labels),
-                self._per_token(temperatures * architecture.features.logits_divisor),
+                self._tensor(temperatures * architecture.features.logits_divisor),
                 head,
+                with_entropy=torch.is_grad_enabled() and any(part.term.entropy_bonus for part in row.terms),
             )
 
         tokens = self._tensor(row.tokens)
-        return model(tokens[None], positions[None], None, packed_seq_params=context, output_processor=read_logprobs)
+        return model(tokens[None], positions[None], None, packed_seq_params=context, output_processor=read_scores)
 
-    def loss(self, logprobs: Tensor, settings: LossSettings, importance_weights: bool) -> tuple[Tensor, Sums]:
-        """Returns this row's term of the update's loss, and sums for the metrics."""
-        row = self.row
-        if not len(row.labels):
-            return logprobs.sum(), {}
-        old = logprobs.detach() if self.old is None else self.old
-        is_policy = self._per_token(row.has_policy_loss)
-        advantages = self._per_token(row.advantages)
-        sampler = self._tensor(row.sampler_logprobs)
-        has_sampler = ~sampler.isnan()
-        sampler = torch.where(has_sampler, sampler, old)
+    def loss(self, scores: Scores, objective: ObjectiveConfig, importance_weights: bool) -> Tensor:
+        """Returns this row's share of the update's loss."""
+        total = scores.logprobs[:0].sum()  # A row that is only padding needs a backward pass too.
+        for part in self.row.terms:
+            loss, measures = term_loss(part.term, self._term_tokens(part, scores), objective, importance_weights)
+            total = total + loss
+            self._sums += [(name, values.detach().sum(dtype=torch.float32)) for name, values in measures.items()]
+        return total
 
-        # A likelihood term has no ratio. Its log-ratio is left at 0, since an overflow would poison the gradient.
-        present = torch.where(is_policy, logprobs, old)
-        if settings.algorithm == "gspo":
-            ratios = losses.sequence_ratios(present, old, self._tensor(row.lengths))
-        else:
-            ratios = losses.token_ratios(present, old)
-        gain, clipped = losses.surrogate(ratios, advantages, settings.clip_low, settings.clip_high)
-        policy_loss = -gain
-        slow = None
-        if settings.slow_rate is not None:
-            slow = self._tensor(row.slow_logprobs)
-            is_distilled = ~slow.isnan()
-            slow = torch.where(is_distilled, slow, present.detach())
-            policy_loss = torch.where(is_distilled, losses.self_distillation(present, old, slow), policy_loss)
-        kl = None
-        if self.reference is not None:
-            kl = losses.kl_estimate(present, torch.where(is_policy, self.reference, old), settings.kl_cap)
-            policy_loss = policy_loss + self._per_token(row.kl) * kl
-        if importance_weights:
-            policy_loss = policy_loss * losses.importance_weights(old, sampler)
-        is_masked = None
-        if settings.token_band or settings.sequence_band:
-            bands = settings.token_band, settings.sequence_band
-            is_masked = losses.outside_bands(old, sampler, self._tensor(row.lengths), *bands)
-            policy_loss = torch.where(is_masked, 0, policy_loss)
-        token_weights = self._per_token(row.loss_weights / row.lengths.astype(np.float32))
-        token_losses = token_weights * torch.where(is_policy, policy_loss, losses.likelihood_loss(logprobs))
+    def _term_tokens(self, part: RowTerm, scores: Scores) -> TermTokens:
+        logprobs = scores.logprobs[part.tokens]
+        # The first update runs at the old weights, and so has no pass of its own for them.
+        old = logprobs.detach().clone() if self.old is None else self.old[part.tokens]
+        advantages = self._tensor(part.advantages.repeat(part.lengths))
+        token_weights = part.loss_weights / part.lengths.astype(np.float32)
+        return TermTokens(
+            Responses(logprobs, old, advantages, self._tensor(part.lengths), part.term.name),
+            weights=self._tensor(token_weights.repeat(part.lengths)),
+            sampler_logprobs=None if part.sampler_logprobs is None else self._tensor(part.sampler_logprobs),
+            reference_logprobs=None if self.reference is None else self.reference[part.tokens],
+            slow_logprobs=None if part.slow_logprobs is None else self._tensor(part.slow_logprobs),
+            entropy=None if scores.entropy is None else scores.entropy[part.tokens],
+        )
 
-        names, name_of_sequence = np.unique(row.loss_names, return_inverse=True)
-        name_of_token = self._per_token(name_of_sequence)
-        sums = {f"loss/{name}": token_losses.detach() * (name_of_token == index) for index, name in enumerate(names)}
-        if kl is not None:
-            for index in np.unique(name_of_sequence[row.kl > 0]).tolist():
-                sums[f"kl/{names[index]}"] = torch.where(name_of_token == index, kl.detach(), 0)
-        if slow is not None:
-            sums["slow_kl"] = present.detach() - slow
-        if is_masked is not None:
-            sums["masked"] = is_masked
-        sums |= {
-            "clipped": clipped,
-            "clippable": advantages != 0,
-            "gap": (old - sampler).abs(),
-            "compared": has_sampler,
-        }
-        return token_losses.sum(), {name: values.sum(dtype=torch.float32) for name, values in sums.items()}
+    def sums(self) -> Counter[str]:
+        """Returns what the loss has measured, summed over the row's tokens."""
+        sums: Counter[str] = Counter()
+        for name, total in self._sums:
+            sums.update({name: float(total)})
+        return sums

@@ -5,15 +5,32 @@ those from t up to `reach[t]`, and three arrays describe the row whatever its de
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from megatron_alive.actor.routes import RowRoutes, Stretch, agreed_routes, row_routes
 from megatron_alive.objective.samples import Ids, Logprobs, WeightedSample
+from megatron_alive.objective.terms import LossTerm
+
+
+@dataclass(frozen=True)
+class RowTerm:
+    """The responses of one loss term in a row."""
+
+    term: LossTerm
+    tokens: slice  # of the row's response tokens
+    # For each response:
+    numbers: tuple[int, ...]  # its place among the samples that were packed
+    lengths: Ids
+    loss_weights: Logprobs
+    advantages: Logprobs
+    # For each of their tokens, if the samples have them:
+    sampler_logprobs: Logprobs | None
+    slow_logprobs: Logprobs | None
 
 
 @dataclass(frozen=True)
@@ -25,19 +42,10 @@ class Row:
     positions: Ids
     reach: Ids
     routes: RowRoutes | None  # the sampler's, if the trainer is to use them
-    # For each response token, sequence after sequence:
+    # For each response token, term after term:
     sources: Ids  # the token of the row that predicts it
     labels: Ids
-    sampler_logprobs: Logprobs  # NaN where there is none
-    slow_logprobs: Logprobs  # likewise
-    # For each sequence:
-    numbers: tuple[int, ...]  # its place among the samples that were packed
-    lengths: Ids
-    has_policy_loss: NDArray[np.bool_]  # or else the loss is a plain likelihood
-    loss_weights: Logprobs
-    advantages: Logprobs
-    kl: Logprobs
-    loss_names: tuple[str, ...]  # under which its loss is reported
+    terms: tuple[RowTerm, ...]
 
 
 @dataclass(frozen=True)
@@ -140,7 +148,7 @@ def _row(group: Sequence[_Sequence], multiple: int) -> Row:
     reach = np.full(padded, padded, np.int32)
 
     path = np.zeros(0, np.int32)  # where in the row each of the present sequence's inputs is
-    sources = []
+    sources: dict[int, Ids] = {}  # by the sequence's number
     end = 0
     for sequence, common in zip(group, shared, strict=True):
         start = end
@@ -149,30 +157,46 @@ def _row(group: Sequence[_Sequence], multiple: int) -> Row:
         positions[start:end] = np.arange(common, len(sequence.inputs))
         path = np.concatenate([path[:common], np.arange(start, end, dtype=np.int32)])
         reach[path] = end
-        sources.append(path[len(sequence.item.sample.prompt_ids) - 1 :])
+        sources[sequence.number] = path[len(sequence.item.sample.prompt_ids) - 1 :]
 
-    items = [sequence.item for sequence in group]
-    samples = [item.sample for item in items]
-    lengths = [len(sample.response_ids) for sample in samples]
+    terms = _by_term(group)
+    numbers = [number for part in terms for number in part.numbers]
+    responses = {sequence.number: sequence.item.sample.response_ids for sequence in group}
     return Row(
         tokens=tokens,
         positions=positions,
         reach=reach,
         routes=row_routes([sequence.routes for sequence in group], shared, padded),
-        sources=np.concatenate([np.zeros(0, np.int32), *sources]),
-        labels=np.concatenate([np.zeros(0, np.int32), *(sample.response_ids for sample in samples)]),
-        sampler_logprobs=_joined([sample.sampler_logprobs for sample in samples], lengths),
-        slow_logprobs=_joined([item.slow_logprobs for item in items], lengths),
-        numbers=tuple(sequence.number for sequence in group),
-        lengths=np.array(lengths, np.int32),
-        has_policy_loss=np.array([item.has_policy_loss for item in items], np.bool_),
-        loss_names=tuple(sample.term for sample in samples),
-        loss_weights=np.array([item.loss_weight for item in items], np.float32),
-        advantages=np.array([sample.advantage or 0.0 for sample in samples], np.float32),
-        kl=np.array([item.kl for item in items], np.float32),
+        sources=np.concatenate([np.zeros(0, np.int32), *(sources[number] for number in numbers)]),
+        labels=np.concatenate([np.zeros(0, np.int32), *(responses[number] for number in numbers)]),
+        terms=tuple(terms),
     )
 
 
-def _joined(by_sequence: Sequence[Logprobs | None], lengths: Sequence[int]) -> Logprobs:
-    filled = [np.full(size, np.nan) if own is None else own for own, size in zip(by_sequence, lengths, strict=True)]
-    return np.concatenate([np.zeros(0), *filled]).astype(np.float32)
+def _by_term(group: Sequence[_Sequence]) -> list[RowTerm]:
+    """Gathers each term's responses. Any that were recorded without the sampler's log-probabilities stand apart."""
+    alike: dict[tuple[LossTerm, bool], list[_Sequence]] = defaultdict(list)
+    for sequence in group:
+        alike[sequence.item.term, sequence.item.sample.sampler_logprobs is None].append(sequence)
+    parts, start = [], 0
+    for (term, _), sequences in alike.items():
+        items = [sequence.item for sequence in sequences]
+        lengths = [len(item.sample.response_ids) for item in items]
+        part = RowTerm(
+            term=term,
+            tokens=slice(start, start + sum(lengths)),
+            numbers=tuple(sequence.number for sequence in sequences),
+            lengths=np.array(lengths, np.int32),
+            loss_weights=np.array([item.loss_weight for item in items], np.float32),
+            advantages=np.array([item.sample.advantage or 0.0 for item in items], np.float32),
+            sampler_logprobs=_joined([item.sample.sampler_logprobs for item in items]),
+            slow_logprobs=_joined([item.slow_logprobs for item in items]),
+        )
+        parts.append(part)
+        start += sum(lengths)
+    return parts
+
+
+def _joined(by_response: Sequence[Logprobs | None]) -> Logprobs | None:
+    given = [own for own in by_response if own is not None]
+    return np.concatenate(given, dtype=np.float32) if given else None

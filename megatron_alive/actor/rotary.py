@@ -1,6 +1,5 @@
 """Rotary embeddings from a row's own positions. Megatron's would silently count along the row instead."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from megatron_alive.actor.fusion import fused
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.models.yarn import rotation_magnitude
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class RowRotation:
 
 class RotaryEmbedding:
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        self._frequencies = frequencies(architecture.rope, architecture.rotary_size).to(device)
-        self._magnitude = rotation_magnitude(architecture.rope)
+        angles, self._magnitude = frequencies(architecture)
+        self._frequencies = angles.to(device)
         latent = architecture.features.latent
         self._start = latent.plain_size if latent else 0
 
@@ -42,34 +40,21 @@ class RotaryEmbedding:
         return RowRotation(cos.to(dtype), sin.to(dtype), self._start)
 
 
-def frequencies(rope: dict[str, Any], size: int) -> Tensor:
-    """Returns the angle per position of each pair of `size` dimensions, scaled as the model's config says."""
-    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
-    if rope["rope_type"] == "linear":
-        return plain / rope["factor"]
-    if rope["rope_type"] == "llama3":
-        # Slow frequencies are divided by the factor, fast ones are kept, and those between are blended.
-        turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
-        return (1 - kept) * plain / rope["factor"] + kept * plain
-    if rope["rope_type"] == "yarn":
-        stretched = _yarn_ramp(rope, size)
-        return stretched * plain / rope["factor"] + (1 - stretched) * plain
-    return plain
+def frequencies(architecture: Architecture) -> tuple[Tensor, float]:
+    """Returns the angle per position of each pair of dimensions, and the factor by which a rotation lengthens them."""
+    rope, size = architecture.rope, architecture.rotary_size
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    from transformers import PreTrainedConfig  # Only a model with scaling pays for this import.
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-
-def _yarn_ramp(rope: dict[str, Any], size: int) -> Tensor:
-    """Returns how far each pair is stretched: not if it turns often in the original context, and fully if seldom."""
-
-    def pair_that_makes(turns: float) -> float:
-        wavelength = rope["original_max_position_embeddings"] / turns
-        return size / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
-
-    first, last = pair_that_makes(rope.get("beta_fast") or 32), pair_that_makes(rope.get("beta_slow") or 1)
-    if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
-    return ((torch.arange(size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+    config = PreTrainedConfig(
+        rope_parameters=rope | {"partial_rotary_factor": 1.0},  # `size` is the rotated part alone.
+        hidden_size=size,
+        num_attention_heads=1,
+        max_position_embeddings=architecture.context,
+    )
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 
 @fused(kernels=1)

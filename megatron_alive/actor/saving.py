@@ -34,7 +34,7 @@ def save_checkpoint(
 def load_checkpoint(folder: Path, shards: Shards, optimizer: Optimizer, updates: int | None) -> None:
     """Reads the weights, and the optimizer's state after so many `updates`. With None, it reads only the weights.
 
-    A slow copy that the checkpoint lacks, as in a branch that takes up SDPO, starts from its weights.
+    A slow copy that the checkpoint lacks, as in a branch that takes up a hinted term, starts from its weights.
     """
     reader = MegatronReader(folder)
     reads_slow_copy = updates is not None and any(key.startswith(_prefix(SLOW)) for key in reader.shapes())

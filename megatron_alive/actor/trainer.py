@@ -17,9 +17,9 @@ from megatron_alive.actor.adapters import Adapters
 from megatron_alive.actor.ddp import DataParallel
 from megatron_alive.actor.fusion import Fused
 from megatron_alive.actor.kernels import Kernels
-from megatron_alive.actor.logprobs import Head
+from megatron_alive.actor.logprobs import Head, Scores
 from megatron_alive.actor.messages import RankUpdate, Recomputation, Update
-from megatron_alive.actor.microbatch import Microbatch, Sums
+from megatron_alive.actor.microbatch import Microbatch
 from megatron_alive.actor.model import build_model
 from megatron_alive.actor.offloading import Offloading
 from megatron_alive.actor.optimizer import SLOW, Optimizer
@@ -31,8 +31,8 @@ from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.tensors import Read
 from megatron_alive.objective.samples import Logprobs
 
-# Takes a micro-batch and its log-probabilities on the last pipeline stage, and returns its loss.
-LossFunction = Callable[[Microbatch, Tensor], Tensor]
+# Takes a micro-batch and its scores on the last pipeline stage, and returns its loss.
+LossFunction = Callable[[Microbatch, Scores], Tensor]
 
 
 class Trainer:
@@ -41,6 +41,7 @@ class Trainer:
     ) -> None:
         self.architecture = architecture
         self._settings = settings
+        self._objective = objective = settings.objective
         self._device = device
         Fused.is_enabled = kernels.compiled
         self.gpt = build_model(settings, architecture, kernels, device)
@@ -48,7 +49,7 @@ class Trainer:
         # LoRA's factors are too small to gain from it, and are used before Megatron would wait for them.
         self.model = DataParallel(self.gpt, overlap=settings.overlap_communication and not settings.lora)
         head_group = parallel_state.get_tensor_model_parallel_group()
-        self._head = Head(architecture.vocabulary, head_group, settings.loss.float32_head, keeps_logits=False)
+        self._head = Head(architecture.vocabulary, head_group, settings.float32_head, keeps_logits=False)
         self._rotary = RotaryEmbedding(architecture, device)
         # `shards` are what is served and exported, and `saved_shards` what a checkpoint holds.
         if self._adapters:
@@ -58,10 +59,10 @@ class Trainer:
             self.shards = self.saved_shards = model_shards(self.gpt, architecture)
         self.shards.load(read)
         self.optimizer = Optimizer(settings.optimizer, self.model)
-        if settings.loss.slow_rate is not None:
+        if objective.has_slow_copy:
             self.optimizer.restart_slow_copy()
         # KL needs the starting weights, but no second model. Unless they are frozen, they wait on the host.
-        self._starting_weights = self._copy_weights() if settings.loss.has_kl and not self._adapters else []
+        self._starting_weights = self._copy_weights() if objective.has_kl and not self._adapters else []
 
     def set_recomputation(self, recomputation: Recomputation) -> None:
         """Sets what the backward pass computes again, in place of what `actor.recompute` says."""
@@ -72,7 +73,7 @@ class Trainer:
         """Makes the updates in turn. All of them compare with the weights before the first."""
         by_update = [[Microbatch(row, self._device) for row in update.rows] for update in updates]
         compared = [batches[: update.compared_rows] for batches, update in zip(by_update, updates, strict=True)]
-        if self._settings.loss.has_kl:
+        if self._objective.has_kl:
             with self._adapters.disabled() if self._adapters else self._using_weights(self._starting_weights):
                 self._record_logprobs("reference", list(chain(*compared)), keep_experts=False)
         for batch in chain(*by_update):  # Only now, since the starting weights choose their own experts.
@@ -83,8 +84,8 @@ class Trainer:
             self._update(batches, update, learning_rate) for batches, update in zip(by_update, updates, strict=True)
         ]
         self.model.gather_weights()
-        if self._settings.loss.slow_rate is not None:
-            self.optimizer.move_slow_copy(self._settings.loss.slow_rate)
+        if self._objective.has_slow_copy:
+            self.optimizer.move_slow_copy(self._objective.slow_rate)
         return results
 
     def rehearse(self, update: Update) -> None:
@@ -105,28 +106,23 @@ class Trainer:
         return [batch.reference.cpu().numpy() for batch in batches if batch.reference is not None]
 
     def _update(self, batches: list[Microbatch], update: Update, learning_rate: float) -> RankUpdate:
-        sums_by_row = self._compute_gradients(batches, update)
+        self._compute_gradients(batches, update)
         grad_norm = self.optimizer.step(learning_rate)
         sums: Counter[str] = Counter()
-        for row_sums in sums_by_row:
-            sums.update({name: float(total) for name, total in row_sums.items()})
+        if parallel_state.get_tensor_model_parallel_rank() == 0:
+            for batch in batches:
+                sums.update(batch.sums())
         return RankUpdate(grad_norm, sums, self._expert_load(batches))
 
-    def _compute_gradients(self, batches: list[Microbatch], update: Update) -> list[Sums]:
-        sums_by_row: list[Sums] = []
-
-        def loss(batch: Microbatch, logprobs: Tensor) -> Tensor:
-            value, row_sums = batch.loss(logprobs, self._settings.loss, update.importance_weights)
-            if parallel_state.get_tensor_model_parallel_rank() == 0:
-                sums_by_row.append(row_sums)
-            return value
+    def _compute_gradients(self, batches: list[Microbatch], update: Update) -> None:
+        def loss(batch: Microbatch, scores: Scores) -> Tensor:
+            return batch.loss(scores, self._objective, update.importance_weights)
 
         # Megatron multiplies a row's load-balancing loss by its length; this makes it a mean over the update's tokens.
         self.gpt.config.moe_grad_scale_func = lambda: torch.full((1,), 1 / update.tokens, device=self._device)
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.run_rows(batches, loss, forward_only=False)
-        return sums_by_row
 
     def _record_logprobs(
         self, attribute: Literal["old", "reference"], batches: list[Microbatch], keep_experts: bool
@@ -136,9 +132,9 @@ class Trainer:
         With `keep_experts`, later passes send each token to the experts that it went to in this one.
         """
 
-        def record(batch: Microbatch, logprobs: Tensor) -> Tensor:
-            setattr(batch, attribute, logprobs)
-            return logprobs.sum()  # Megatron wants a loss even without a backward pass.
+        def record(batch: Microbatch, scores: Scores) -> Tensor:
+            setattr(batch, attribute, scores.logprobs)
+            return scores.logprobs.sum()  # Megatron wants a loss even without a backward pass.
 
         if batches:
             with torch.no_grad():
@@ -151,12 +147,12 @@ class Trainer:
         """Runs the micro-batches through Megatron's pipeline schedule."""
         no_tokens = torch.zeros((), dtype=torch.int, device=self._device)  # see `calculate_per_token_loss`
 
-        def on_last_stage(batch: Microbatch, logprobs: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-            return loss(batch, logprobs), no_tokens, {}
+        def on_last_stage(batch: Microbatch, scores: Scores) -> tuple[Tensor, Tensor, dict[str, Any]]:
+            return loss(batch, scores), no_tokens, {}
 
-        def forward(remaining: Iterator[Microbatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def forward(remaining: Iterator[Microbatch], model: Any) -> tuple[Scores | Tensor, Callable[[Scores], Any]]:
             batch = next(remaining)
-            output = batch.forward(model, self.architecture, self._rotary, self._settings.loss, self._head)
+            output = batch.forward(model, self.architecture, self._rotary, self._settings.temperature, self._head)
             return output, partial(on_last_stage, batch)
 
         forward_backward = get_forward_backward_func()

@@ -42,7 +42,7 @@ def peak_flops(gpu_name: str, device: str, dtype: str) -> float:
         return 1e12 * (card.fp32_tflops if dtype == "float32" else card.bf16_tflops)
     import torch  # The driver counts FLOPs without it.
 
-    size = 8192 if device.startswith("cuda") else 512
+    size = 8192 if device.startswith("cuda") else 256
     matrix = torch.ones(size, size, device=device, dtype=getattr(torch, dtype))
     seconds = []
     for _ in range(4):

@@ -28,9 +28,8 @@ from megatron_alive.actor.utilisation import peak_flops
 from megatron_alive.base.disk import explaining_a_full_disk
 from megatron_alive.base.errors import UserError
 from megatron_alive.checkpoint.formats import open_weights
-from megatron_alive.checkpoint.hf_writer import write_hf
+from megatron_alive.checkpoint.hf_writer import write_hf, write_peft
 from megatron_alive.checkpoint.manifest import checksum, weight_files
-from megatron_alive.checkpoint.peft_writer import write_peft
 from megatron_alive.config.schema import ParallelConfig
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.table import served_shapes

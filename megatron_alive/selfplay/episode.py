@@ -65,7 +65,7 @@ class Solution:
     reward: float
     advantage: float = 0.0
     parts: dict[str, float] = field(default_factory=dict)  # of a user's own reward, by their names
-    hinted_prompt_ids: Ids | None = None  # for the `sdpo` term
+    hinted_prompt_ids: Ids | None = None  # what the slow copy is shown
 
 
 @dataclass(frozen=True)

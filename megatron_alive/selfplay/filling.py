@@ -6,7 +6,8 @@ from dataclasses import replace
 from megatron_alive.base.seeds import permuted_index
 from megatron_alive.base.tasks import off_the_loop
 from megatron_alive.config.schema import ObjectiveConfig, SelfPlayConfig
-from megatron_alive.objective.samples import POLICY_TERMS, Sample
+from megatron_alive.objective.samples import Sample
+from megatron_alive.objective.terms import POLICY_TERMS
 from megatron_alive.selfplay.episode import Episode
 
 

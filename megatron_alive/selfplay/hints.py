@@ -1,4 +1,4 @@
-"""What SDPO's slow copy is told of a task, beyond what the solver was."""
+"""What a hinted term's slow copy is told of a task, beyond what the solver was."""
 
 from collections.abc import Sequence
 from dataclasses import replace

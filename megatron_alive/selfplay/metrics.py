@@ -10,7 +10,7 @@ from megatron_alive.selfplay.masking import Invalid, Masked
 from megatron_alive.text.matching import exact_match
 
 
-def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
+def selfplay_metrics(episodes: Sequence[Episode], is_warmup: bool = False) -> Metrics:
     """Returns a step's metrics. One that has nothing to average over is None."""
     tasks = [task for episode in episodes for task in episode.tasks]
     solutions = [solution for task in tasks for solution in task.solutions]
@@ -38,7 +38,7 @@ def selfplay_metrics(episodes: Sequence[Episode]) -> Metrics:
         "accuracy": _mean(attempt.match for attempt in attempts),
         "review_score": _mean(attempt.score for attempt in attempts if attempt.score is not None),
         "review_margin": _review_margin(attempts),
-        "reviewer/checked": len(concordances),
+        "reviewer/checked": 0 if is_warmup else len(concordances),  # A teacher says nothing of the later reviewer.
         "reviewer/concordance": _mean(concordances),
         "rate/reviewed": _mean(attempt.review is not None for attempt in attempts),
         "review_score/wrong": _mean(own.score for own in attempts if own.score is not None and not own.match),

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from megatron_alive.base.plugins import load_plugin
 from megatron_alive.base.seeds import permuted_index
-from megatron_alive.config.phases import Phase, warmup_steps
+from megatron_alive.config import variants
 from megatron_alive.config.schema import Config, SelfPlayConfig
+from megatron_alive.config.variants import Phase
+from megatron_alive.objective.terms import KINDS, Kind
 from megatron_alive.rollout.endpoint import Ask
 from megatron_alive.selfplay import constructors, reviewers, solvers
 from megatron_alive.selfplay.matchers import built_in, load_matcher
@@ -14,9 +16,6 @@ from megatron_alive.selfplay.play import Roles
 from megatron_alive.selfplay.problems import ProblemWriter, of_kept_problems
 from megatron_alive.selfplay.reviewing import Gate
 from megatron_alive.selfplay.sampler import Place, Sampler
-
-# The constructors that are models. A program's spans are its author's choice, repeats and all.
-MODELS = ("policy", "frozen", "decoupled", "external")
 
 
 @dataclass(frozen=True)
@@ -33,29 +32,29 @@ def choose_roles(
     config: Config, phase: Phase, models: RoleModels, trust: float, teacher: reviewers.Reviewer | None = None
 ) -> Roles:
     """Returns the roles for one step. `teacher`, if given, stands in for the live teacher."""
-    selfplay = config.selfplay
-    matcher = load_matcher(selfplay.matcher)
-    constructor, solver = _choose_constructor(config, models), _choose_solver(selfplay, phase, models.policy)
-    reviewer = _choose_reviewer(config, phase, models, teacher)
+    selfplay, resolved = config.selfplay, variants.resolve(config)
+    teacher = teacher or reviewers.teacher(models.teacher, config.teacher_template, models.policy.prompts)
+    for_teacher = _draw_for_teacher(selfplay, config.teacher.reviews_per_step, config.run.seed, phase.step)
     limits = config.prompts.solver.max_tokens, config.prompts.constructor.max_tokens
     own_rewards = OwnRewards(selfplay.solver_reward, selfplay.constructor_reward, *limits)
+    gives_hints = any(kind is Kind.HINTED and term in phase.terms for term, kind in KINDS.items())
+
+    gate = Gate()
+    if selfplay.reviews != "all" and phase.reviewer != "none" and phase.step > resolved.phases.warmup_steps:
+        # Distillation, hints and a user's own reward take a review for what it is, whether or not it counts.
+        gate = Gate(trust, reviews_all="distill" in phase.terms or gives_hints or own_rewards.has_solver_reward)
+    # A program's spans are its author's choice, repeats and all.
+    is_a_model = isinstance(resolved.constructor, variants.ServedModel | variants.ExternalModel)
     return Roles(
-        constructor,
-        solver,
-        reviewer,
-        matcher,
+        _choose_constructor(resolved.constructor, selfplay, models),
+        _choose_solver(selfplay, phase, models.policy),
+        _choose_reviewer(phase, reviewers.sampled(models.policy), teacher, for_teacher),
+        load_matcher(selfplay.matcher),
         own_rewards,
-        gives_hints="sdpo" in phase.terms,
-        gate=_choose_gate(config, phase, trust, own_rewards),
-        replaces_repeats=selfplay.replace_repeats and selfplay.task == "span" and selfplay.constructor in MODELS,
+        gives_hints,
+        gate,
+        replaces_repeats=selfplay.replace_repeats and selfplay.task == "span" and is_a_model,
     )
-
-
-def _choose_gate(config: Config, phase: Phase, trust: float, own_rewards: OwnRewards) -> Gate:
-    if config.selfplay.reviews == "all" or phase.reviewer == "none" or phase.step <= warmup_steps(config):
-        return Gate()
-    # Distillation, SDPO's hints and a user's own reward take a review for what it is, whether or not it counts.
-    return Gate(trust, reviews_all=bool(phase.terms & {"distill", "sdpo"}) or own_rewards.has_solver_reward)
 
 
 def _choose_solver(selfplay: SelfPlayConfig, phase: Phase, policy: Sampler) -> solvers.Solver:
@@ -68,43 +67,39 @@ def _choose_solver(selfplay: SelfPlayConfig, phase: Phase, policy: Sampler) -> s
     return of_kept_problems(solvers.sampled(policy))
 
 
-def _choose_constructor(config: Config, models: RoleModels) -> constructors.Constructor:
-    selfplay = config.selfplay
-    name = selfplay.constructor
-    if selfplay.task == "problem":
-        writer = models.policy if name == "policy" else models.second_model
-        matches = load_matcher(selfplay.matcher) or built_in(selfplay.matcher, selfplay.keeps_case(is_code=False))
-        return ProblemWriter(writer, name, models.policy, selfplay.votes, selfplay.agreement, matches)
-    if name == "policy":
-        return constructors.sampled(models.policy, author=name)
-    if name in ("frozen", "decoupled"):
-        return constructors.sampled(models.second_model, author=name)
-    if name == "external":
-        prompt = config.prompts.constructor
-        return constructors.external(models.external, prompt.template, prompt.pattern)
-    if name == "random":
-        return constructors.programmed(constructors.random_span(config.selfplay.random_words))
-    if name == "questions":
-        return constructors.fixed_question(config.prompts.question)
-    return constructors.programmed(load_plugin(name))
+def _choose_constructor(
+    chosen: variants.Constructor, selfplay: SelfPlayConfig, models: RoleModels
+) -> constructors.Constructor:
+    match chosen:
+        case variants.ServedModel(author):
+            writer = models.policy if author == "policy" else models.second_model
+            if selfplay.task == "span":
+                return constructors.sampled(writer, author)
+            matches = load_matcher(selfplay.matcher) or built_in(selfplay.matcher, selfplay.keeps_case(is_code=False))
+            return ProblemWriter(writer, author, models.policy, selfplay.votes, selfplay.agreement, matches)
+        case variants.ExternalModel():
+            prompt = models.policy.prompts.config.constructor
+            return constructors.external(models.external, prompt.template, prompt.pattern)
+        case variants.RandomSpans(words):
+            return constructors.programmed(constructors.random_span(words))
+        case variants.FixedQuestions(template):
+            return constructors.fixed_question(template)
+        case variants.OwnTaskSource(function):
+            return constructors.programmed(load_plugin(function))
 
 
 def _choose_reviewer(
-    config: Config, phase: Phase, models: RoleModels, teacher: reviewers.Reviewer | None
+    phase: Phase, policy: reviewers.Reviewer, teacher: reviewers.Reviewer, for_teacher: set[Place]
 ) -> reviewers.Reviewer:
-    policy = reviewers.sampled(models.policy)
     if phase.reviewer == "none":
         return reviewers.nobody
     if phase.reviewer == "policy":
         return policy
-
-    teacher = teacher or reviewers.teacher(models.teacher, config.teacher_template, models.policy.prompts)
-    if not config.teacher.reviews_per_step:
+    if not for_teacher:  # It has no ration.
         return teacher
-    chosen = _draw_for_teacher(config.selfplay, config.teacher.reviews_per_step, config.run.seed, phase.step)
     # Where only distillation trains, the policy's own reviews of the rest would go unused.
     others = reviewers.nobody if phase.terms == {"distill"} else policy
-    return reviewers.rationed(chosen, teacher, others)
+    return reviewers.rationed(for_teacher, teacher, others)
 
 
 def _draw_for_teacher(selfplay: SelfPlayConfig, reviews: int, seed: int, step: int) -> set[Place]:

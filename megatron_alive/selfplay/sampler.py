@@ -29,11 +29,18 @@ class Sampler:
     """Samples one step's outputs. It tokenises off the event loop."""
 
     def __init__(
-        self, prompts: Prompts, context: int, temperature: float, generate: Generate, wants_routes: bool = False
+        self,
+        prompts: Prompts,
+        context: int,
+        temperature: float,
+        generate: Generate,
+        wants_routes: bool = False,
+        top_p: float = 1.0,
     ) -> None:
         self.prompts = prompts
         self._context = context
         self._temperature = temperature
+        self._top_p = top_p
         self._generate = generate
         self._wants_routes = wants_routes
         self._affinities: dict[Place, Affinity] = defaultdict(Affinity)
@@ -58,6 +65,7 @@ class Sampler:
             prompt_ids=prompt,
             max_tokens=settings.max_tokens,
             temperature=self._temperature,
+            top_p=self._top_p,
             seed=request_seed(role, place),
             stop_ids=tokenizer.stop_ids,
             stop_texts=() if self.prompts.chat else settings.stop,

@@ -11,6 +11,7 @@ from megatron_alive.actor.settings import actor_settings
 from megatron_alive.actor.utilisation import needed_flops, peak_flops
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.objective.samples import Sample, WeightedSample
+from megatron_alive.objective.terms import LossTerm
 from tests.support.models import load_model
 from tests.support.ranks import actor_config
 
@@ -22,7 +23,11 @@ def task(response_tokens):
     for number in range(8):
         response = np.full(response_tokens, number, np.int32)
         samples += [Sample(0, "solver", query, response, 1.0), Sample(0, "fcp", np.append(query, query[:3]), response)]
-    return [WeightedSample(sample, 1.0, 0.0) for sample in samples]
+    return [WeightedSample(sample, LossTerm(sample.term), 1.0) for sample in samples]
+
+
+def terms_of(row):
+    return [part.term.name for part in row.terms for _ in part.numbers]
 
 
 @pytest.mark.parametrize(
@@ -41,16 +46,18 @@ def test_fcp_skips_the_earlier_passes_if_that_saves_more_than_repeating_its_quer
     settings = actor_settings(actor_config(model, setting))
     by_rank = shard_updates([task(response_tokens)] * 2, settings, read_architecture(model), False)
     for shares, count in zip(zip(*by_rank, strict=True), skipped, strict=True):
-        later = [name for share in shares for row in share.rows[share.compared_rows :] for name in row.loss_names]
+        later = [name for share in shares for row in share.rows[share.compared_rows :] for name in terms_of(row)]
         assert later == ["fcp"] * count
-        assert sum(len(row.loss_names) for share in shares for row in share.rows) == 16
+        assert sum(len(terms_of(row)) for share in shares for row in share.rows) == 16
         assert len({(share.compared_rows, len(share.rows)) for share in shares}) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_the_needed_flops_are_those_that_torch_counts_in_transformers(tiny, family):
     ids = np.arange(41, dtype=np.int32)
-    (rows,) = pack([WeightedSample(Sample(0, "sft", ids[:11], ids[11:]), 1.0, 0.0)], 99, ranks=1, multiple=1, span=1)
+    (rows,) = pack(
+        [WeightedSample(Sample(0, "sft", ids[:11], ids[11:]), LossTerm("sft"), 1.0)], 99, ranks=1, multiple=1, span=1
+    )
     model = load_model(tiny(family))
     model.set_experts_implementation("eager")
     with FlopCounterMode(display=False) as counter:

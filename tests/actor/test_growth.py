@@ -13,6 +13,7 @@ from megatron_alive.actor.packing import pack
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.objective.samples import Sample, WeightedSample
+from megatron_alive.objective.terms import LossTerm
 from tests.actor.test_packing import weighted
 from tests.support.ranks import actor_config
 
@@ -37,7 +38,7 @@ def cost(branches, vocabulary=1024):
     with Sizes() as sizes:
         hidden = attention.tree_attention(heads, heads, heads, attention.Tree(row.reach, heads.device))
         head = logprobs.Head(vocabulary, alone, is_float32=False, keeps_logits=False)
-        logprobs.token_logprobs(hidden[:, 0], weight, labels, torch.ones(len(heads)), head).sum().backward()
+        logprobs.token_scores(hidden[:, 0], weight, labels, torch.ones(len(heads)), head).logprobs.sum().backward()
     return sizes
 
 
@@ -52,7 +53,7 @@ def test_a_rank_is_dealt_only_its_own_rows(tiny):
     samples = [Sample(n, "fcp", np.full(8, n, np.int32), np.full(9, n, np.int32)) for n in range(12)]
     config = actor_config(tiny("qwen3"), "parallel.data=4")
     dealt = shard_updates(
-        [[WeightedSample(sample, 1, 0) for sample in samples]],
+        [[WeightedSample(sample, LossTerm(sample.term), 1.0) for sample in samples]],
         actor_settings(config),
         read_architecture(tiny("qwen3")),
         False,

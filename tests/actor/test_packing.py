@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from megatron_alive.actor.packing import pack
 from megatron_alive.objective.samples import Sample, WeightedSample
+from megatron_alive.objective.terms import LossTerm
 
 # Three ids, so that sequences often share a start, or are one another's prefix.
 IDS = st.lists(st.integers(1, 3), min_size=1, max_size=7)
@@ -11,11 +12,21 @@ SEQUENCES = st.lists(st.tuples(IDS, IDS), max_size=12)
 
 
 def weighted(sequences):
-    """Each sample's weight is its number."""
-    return [
-        WeightedSample(Sample(0, "solver", np.array(prompt, np.int32), np.array(response, np.int32), 1.0), number, 0.0)
-        for number, (prompt, response) in enumerate(sequences)
-    ]
+    """Each sample's weight is its number, and the terms alternate."""
+    items = []
+    for number, (prompt, response) in enumerate(sequences):
+        term = LossTerm("fcp" if number % 2 else "solver")
+        sample = Sample(0, term.name, np.array(prompt, np.int32), np.array(response, np.int32))
+        items.append(WeightedSample(sample, term, number))
+    return items
+
+
+def numbers_and_lengths(row):
+    for part in row.terms:
+        assert part.loss_weights.tolist() == list(part.numbers)
+        assert {number % 2 for number in part.numbers} == {part.term.name == "fcp"}
+        assert len(row.labels[part.tokens]) == part.lengths.sum()
+        yield from zip(part.numbers, part.lengths, strict=True)
 
 
 def seen_by(row, token):
@@ -27,7 +38,7 @@ def test_each_response_token_is_predicted_once_from_exactly_its_own_past(sequenc
     found = []
     for row in (row for share in pack(weighted(sequences), cap, ranks, multiple, 100) for row in share):
         tokens = iter(zip(row.sources, row.labels, strict=True))
-        for number, length in zip(row.loss_weights.astype(int), row.lengths, strict=True):
+        for number, length in numbers_and_lengths(row):
             prompt, response = sequences[number]
             found.append(number)
             assert length == len(response)
@@ -46,7 +57,7 @@ def test_ranks_get_equally_many_rows_that_are_padded_and_within_the_cap(sequence
     assert len({len(share) for share in shares}) == 1
     for row in (row for share in shares for row in share):
         assert len(row.tokens) > 0 == len(row.tokens) % multiple
-        longest = max([sum(map(len, sequences[int(number)])) for number in row.loss_weights], default=1)
+        longest = max([sum(map(len, sequences[number])) for number, _ in numbers_and_lengths(row)], default=1)
         assert len(row.tokens) <= max(cap, longest + multiple - 1)
 
 

@@ -1,9 +1,10 @@
 """Real Megatron ranks against the method in plain transformers.
 
-Each test runs on this machine's own device, and again on the simulated GPU, with Transformer Engine's layers.
+A test of the layers runs on this machine's own device, and again on the simulated GPU, with Transformer Engine's.
 """
 
 import random
+from pathlib import Path
 from statistics import fmean
 from unittest.mock import Mock
 
@@ -24,7 +25,21 @@ STEPS = [reference.make_samples(seed, documents=4) for seed in (1, 2)]
 RATE, EPSILON = 1e-3, 1e-5
 # Four updates move a weight by up to 4e-3. Float32's rounding leaves about 1e-6.
 TOLERANCE = 1e-5
-CLIPS = {"grpo": (0.02, 0.03), "gspo": (3e-4, 4e-4)}
+CLIPS = {"grpo": (0.02, 0.03), "cispo": (0.02, 0.03), "gspo": (3e-4, 4e-4)}
+# For what lies above the layers, and so cannot fail with only one kind of them.
+once = pytest.mark.parametrize("simulated_gpu", [not GPUS])
+once_natively = pytest.mark.parametrize("simulated_gpu", [False])
+
+
+TRAINED_PLAINLY = {}
+
+
+def trained_plainly(*arguments, **options):
+    """Many cases share their plain version."""
+    key = repr((arguments, options))
+    if key not in TRAINED_PLAINLY:
+        TRAINED_PLAINLY[key] = reference.train(*arguments, **options)
+    return TRAINED_PLAINLY[key]
 
 
 @pytest.fixture
@@ -43,7 +58,7 @@ def run(tmp_path_factory, simulated_gpu):
 def assert_parity(run):
     def compare(model, algorithm, *settings, steps=STEPS, updates=2, **options):
         low, high = CLIPS[algorithm]
-        expected, history = reference.train(model, steps, algorithm, low, high, updates, RATE, EPSILON, **options)
+        expected, history = trained_plainly(model, steps, algorithm, low, high, updates, RATE, EPSILON, **options)
         objective = {"algorithm": algorithm, "clip_low": low, "clip_high": high, "updates_per_step": updates}
         trained, metrics = run(model, steps, *(f"objective.{k}={v}" for k, v in objective.items()), *settings)
 
@@ -53,7 +68,7 @@ def assert_parity(run):
             assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
             assert ours["clipped"] == pytest.approx(theirs["clipped"])
             assert ours["clipped/update_1"] == 0
-            kl = {key: value for key, value in ours.items() if key.startswith("kl/")}
+            kl = {key: value for key, value in ours.items() if key.startswith(("kl/", "entropy/"))}
             assert kl == pytest.approx(theirs["kl"], rel=1e-3)
         return metrics
 
@@ -81,8 +96,14 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout_gives_the_same_weights(assert_parity, tiny, name):
+@once
+@pytest.mark.parametrize("name", ["tp2", "ep2", "pp2", "dp3"])
+def test_each_kind_of_parallelism_gives_the_same_weights(assert_parity, tiny, name):
+    assert_parity(tiny("qwen3_moe"), "gspo", *LAYOUTS[name], "actor.row_tokens=96")
+
+
+@pytest.mark.parametrize("name", ["tp2-ep2-pp2-recomputed", "tp2-pp2-dp2-ep4"])
+def test_mixes_of_them_give_the_same_weights(assert_parity, tiny, name):
     assert_parity(tiny("qwen3_moe"), "gspo", *LAYOUTS[name], "actor.row_tokens=96")
 
 
@@ -91,13 +112,13 @@ def test_every_other_moe_family_at_tp2_ep2_pp2(assert_parity, tiny, family):
     assert_parity(tiny(family), "gspo", *LAYOUTS["tp2-ep2-pp2-recomputed"])
 
 
-@pytest.mark.parametrize("simulated_gpu", [False])
+@once_natively
 @pytest.mark.parametrize("averaging", ["sequence", "token"])
 def test_the_averagings_other_than_the_default_at_tp2_ep2_pp2_with_weighted_samples(assert_parity, tiny, averaging):
     model = tiny("qwen3_moe")
     steps = [[own | {"weight": 0.4} if own["term"] == "fcp" else own for own in step] for step in STEPS]
     chosen, default = (
-        reference.train(model, steps, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, averaging=own)[0]
+        trained_plainly(model, steps, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, averaging=own)[0]
         for own in (averaging, "auto")
     )
     assert largest_difference(chosen, default) > 10 * TOLERANCE
@@ -105,10 +126,48 @@ def test_the_averagings_other_than_the_default_at_tp2_ep2_pp2_with_weighted_samp
     assert_parity(model, "gspo", *settings, steps=steps, averaging=averaging)
 
 
+TP2_PP2 = [*layout(tensor=2, pipeline=2), "actor.row_tokens=96"]
+
+
+def plain_weights(model, algorithm, **options):
+    return trained_plainly(model, STEPS, algorithm, *CLIPS["grpo"], 2, RATE, EPSILON, **options)[0]
+
+
+@once_natively
+def test_cispo_at_tp2_pp2(assert_parity, tiny):
+    model = tiny("qwen3_moe")
+    assert largest_difference(plain_weights(model, "cispo"), plain_weights(model, "grpo")) > 10 * TOLERANCE
+    for step in assert_parity(model, "cispo", *TP2_PP2):
+        assert 0.1 < step["clipped/update_2"] < 1
+
+
+def test_the_entropy_bonus_at_tp2_pp2_with_a_temperature_and_importance_weights(assert_parity, tiny):
+    model, options = tiny("qwen3_moe"), {"temperature": 0.7, "importance": True}
+    with_bonus = plain_weights(model, "grpo", entropy_bonus=0.5, **options)
+    assert largest_difference(with_bonus, plain_weights(model, "grpo", **options)) > 10 * TOLERANCE
+    settings = "objective.entropy_bonus=0.5", "selfplay.temperature=0.7", "objective.importance_weights=true"
+    assert_parity(model, "grpo", *settings, *TP2_PP2, entropy_bonus=0.5, **options)
+
+
+@once_natively
+def test_the_example_of_a_users_own_loss_at_tp2_pp2(run, tiny):
+    def sapo(new, old, advantage):
+        temperature = 1.0 if advantage > 0 else 1.05
+        return -4 / temperature * torch.sigmoid(temperature * ((new - old).exp() - 1)) * advantage
+
+    model, example = tiny("qwen3_moe"), Path(__file__).parents[2] / "examples" / "losses.py"
+    expected = plain_weights(model, sapo)
+    assert largest_difference(expected, plain_weights(model, "grpo")) > 10 * TOLERANCE
+    trained, metrics = run(model, STEPS, f"objective.loss={example}:sapo", "objective.updates_per_step=2", *TP2_PP2)
+    assert largest_difference(expected, load_model(trained)) < TOLERANCE
+    assert metrics[0]["clipped"] is None
+
+
 def test_mistral_with_yarn(assert_parity, tiny):
     assert_parity(tiny("mistral"), "gspo", *layout(tensor=2, pipeline=2))
 
 
+@once
 def test_a_routers_bias_keeps_its_float32_values_in_bf16(run, tiny):
     model = tiny("deepseek_v3", num_hidden_layers=3)
     trained, _ = run(model, STEPS[:1], *BF16, *layout(pipeline=2))
@@ -119,6 +178,7 @@ def test_a_routers_bias_keeps_its_float32_values_in_bf16(run, tiny):
 
 
 @pytest.mark.parametrize("name", ["ep2", "dp3", "tp2-pp2-dp2-ep4"])
+@once
 def test_ranks_without_samples_and_experts_without_tokens(assert_parity, tiny, name):
     def lone(document, advantage):
         return {"document": document, "term": "solver", "prompt_ids": [5], "response_ids": [9], "advantage": advantage}
@@ -130,6 +190,7 @@ def test_ranks_without_samples_and_experts_without_tokens(assert_parity, tiny, n
 
 
 @pytest.mark.parametrize("row_tokens", [1, 60])
+@once
 def test_the_size_of_a_micro_batch_does_not_change_the_gradient(assert_parity, tiny, row_tokens):
     assert_parity(tiny("qwen3"), "grpo", f"actor.row_tokens={row_tokens}")
 
@@ -145,12 +206,14 @@ def test_more_tensor_ranks_than_key_value_heads_and_a_vocabulary_they_do_not_div
 
 
 @pytest.mark.parametrize(("family", "algorithm"), [("qwen3", "grpo"), ("qwen3_moe", "gspo")])
+@once
 def test_kl_importance_weights_and_temperature(assert_parity, tiny, family, algorithm):
     settings = ["objective.constructor_kl=0.3", "objective.solver_kl=0.1", "objective.importance_weights=true"]
     options = {"kl": (0.3, 0.1), "importance": True, "temperature": 0.7}
     assert_parity(tiny(family), algorithm, *settings, "selfplay.temperature=0.7", *layout(pipeline=2), **options)
 
 
+@once
 def test_kl_is_reported_only_for_the_term_that_has_it_and_counts_each_token_once(assert_parity, tiny):
     settings = ["objective.solver_kl=0.1", *layout(tensor=2, data=2), "actor.row_tokens=96"]
     for step in assert_parity(tiny("qwen3"), "grpo", *settings, kl=(0, 0.1)):
@@ -171,7 +234,7 @@ def test_a_frozen_router(assert_parity, tiny):
 def test_replayed_routing_uses_the_experts_of_the_old_weights(assert_parity, tiny, name):
     model = tiny("qwen3_moe")
     free, replayed = (
-        reference.train(model, STEPS, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, replay_routing=replay)[0]
+        trained_plainly(model, STEPS, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, replay_routing=replay)[0]
         for replay in (False, True)
     )
     assert largest_difference(free, replayed) > 10 * TOLERANCE
@@ -183,7 +246,7 @@ def test_the_samplers_routes_are_followed_and_fcp_shares_those_of_its_query(asse
     sizes = read_architecture(model)
     steps = [reference.with_random_routes(step, sizes.layers, sizes.experts, sizes.active_experts) for step in STEPS]
     free, followed = (
-        reference.train(model, own, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, kl=(0.1, 0.1), replay_routing=True)[0]
+        trained_plainly(model, own, "gspo", *CLIPS["gspo"], 2, RATE, EPSILON, kl=(0.1, 0.1), replay_routing=True)[0]
         for own in (STEPS, steps)
     )
     assert largest_difference(free, followed) > 100 * TOLERANCE
@@ -193,7 +256,7 @@ def test_the_samplers_routes_are_followed_and_fcp_shares_those_of_its_query(asse
     assert_parity(model, "gspo", *settings, steps=steps, kl=(0.1, 0.1), replay_routing=True)
 
 
-@pytest.mark.parametrize("simulated_gpu", [False])
+@once_natively
 @pytest.mark.parametrize("band", ["token_band", "sequence_band"])
 def test_what_lies_outside_a_band_has_no_policy_loss(assert_parity, tiny, band):
     for step in assert_parity(tiny("qwen3"), "gspo", f"objective.{band}=[0.7, 1.5]", **{band: (0.7, 1.5)}):
@@ -223,8 +286,8 @@ def assert_as_near_to_float32_as_transformers_bf16(run, model, steps, *layout):
     # With an epsilon of 1 Adam's first update is all but proportional to the gradient, and a large rate lifts it
     # above the weights' own rounding.
     arguments = model, steps, "gspo", *CLIPS["gspo"], 1, 30.0, 1.0
-    exact = change(reference.train(*arguments)[0])
-    yardstick = (change(reference.train(*arguments, dtype=torch.bfloat16)[0]) - exact).norm() / exact.norm()
+    exact = change(trained_plainly(*arguments)[0])
+    yardstick = (change(trained_plainly(*arguments, dtype=torch.bfloat16)[0]) - exact).norm() / exact.norm()
     settings = ["objective.updates_per_step=1", "optimizer.lr=30", "optimizer.epsilon=1"]
     trained, _ = run(model, steps, *BF16, *layout, *settings)
     error = (change(load_model(trained)) - exact).norm() / exact.norm()
@@ -243,7 +306,7 @@ def test_the_flex_dispatcher_is_too(run, tiny):
     assert_as_near_to_float32_as_transformers_bf16(run, tiny("qwen3_moe", dtype=torch.bfloat16), STEPS[:1], *settings)
 
 
-@pytest.mark.parametrize("simulated_gpu", [True])
+@once
 def test_recomputing_only_some_layers_and_not_the_logits(assert_parity, tiny, monkeypatch):
     """Which would fit is a matter of the driver's tests."""
     fit = Mock(side_effect=lambda memory: memory._use([Recomputation(1, logits=False)] * 2))
@@ -266,7 +329,7 @@ def with_long_critiqued_solutions(documents):
     return samples
 
 
-@pytest.mark.parametrize("simulated_gpu", [False])
+@once_natively
 def test_fcp_in_rows_that_skip_the_earlier_passes(assert_parity, run, tiny):
     steps, sizes = [with_long_critiqued_solutions(2)] * 2, layout(expert=2, data=2)
     assert_parity(tiny("qwen3_moe"), "gspo", "objective.solver_kl=0.1", *sizes, steps=steps, kl=(0, 0.1))
@@ -275,7 +338,7 @@ def test_fcp_in_rows_that_skip_the_earlier_passes(assert_parity, run, tiny):
     assert metrics["clipped"] == 0 < metrics["grad_norm"]
 
 
-@pytest.mark.parametrize("simulated_gpu", [False])
+@once_natively
 def test_overlapped_communication_with_an_embedding_that_two_stages_share(assert_parity, tiny):
     assert_parity(tiny("granitemoe"), "gspo", OVERLAP, *layout(pipeline=2, data=2), "actor.row_tokens=96")
 
@@ -312,14 +375,14 @@ def test_the_production_path_repeats_its_logprobs_to_the_bit(run, production):
 
 
 @pytest.mark.parametrize("name", ["tp2", "ep2"])
+@once
 def test_torchs_layers_on_a_gpu(assert_parity, tiny, name):
     assert_parity(tiny("qwen3_moe", num_experts_per_tok=6), "gspo", "actor.kernels=torch", *LAYOUTS[name])
 
 
 @pytest.mark.parametrize("name", ["ep2", "tp2-ep2-pp2-recomputed"])
-def test_an_offloaded_optimizer(assert_parity, tiny, simulated_gpu, name):
-    if not (GPUS or simulated_gpu):
-        pytest.skip("needs a GPU")
+@once
+def test_an_offloaded_optimizer(assert_parity, tiny, name):
     assert_parity(tiny("qwen3_moe"), "gspo", "optimizer.offload=true", *LAYOUTS[name])
 
 
@@ -331,6 +394,7 @@ def test_bf16_clips_nothing_at_a_rate_of_zero(run, tiny, name):
     assert all(step["grad_norm"] > 0 for step in metrics)
 
 
+@once
 def test_bf16_keeps_updates_that_are_smaller_than_its_rounding(run, tiny):
     """Near 1 bf16's spacing is 4e-3 or 8e-3, so without master weights no norm would ever move by steps of 1e-3."""
     model = tiny("qwen3", dtype=torch.bfloat16)
@@ -339,10 +403,11 @@ def test_bf16_keeps_updates_that_are_smaller_than_its_rounding(run, tiny):
     assert (before != after)[before > 0.5].float().mean() > 0.5
 
 
+@once
 def test_a_sequence_that_spans_versions_is_corrected_token_by_token(assert_parity, tiny):
     """Its sampler's log-probabilities are those of the plain version's weights at the start and after step 1."""
     model, steps = tiny("qwen3_moe"), [[sample for sample in step if sample["term"] == "fcp"] for step in STEPS]
-    weights = [load_model(model), reference.train(model, steps[:1], "gspo", *CLIPS["gspo"], 2, RATE, EPSILON)[0]]
+    weights = [load_model(model), trained_plainly(model, steps[:1], "gspo", *CLIPS["gspo"], 2, RATE, EPSILON)[0]]
     lagging = []
     for sample in STEPS[0]:
         versions = [0, *sorted(random.Random(len(lagging)).choices((0, 1), k=len(sample["response_ids"]) - 1))]
@@ -355,6 +420,7 @@ def test_a_sequence_that_spans_versions_is_corrected_token_by_token(assert_parit
     assert last["staleness/mean"] == pytest.approx(fmean(2 - v for own in lagging for v in own["token_versions"]))
 
 
+@once
 def test_samples_that_lag_get_importance_weights_unasked_and_others_do_not(assert_parity, tiny):
     first = [sample for sample in STEPS[0] if sample["term"] == "fcp"]
     for version, staleness in ((0, 1), (1, 0)):
@@ -368,7 +434,7 @@ def test_samples_that_lag_get_importance_weights_unasked_and_others_do_not(asser
     [
         (layout(tensor=2, pipeline=2, expert=2), False),
         ([*layout(data=3), "actor.overlap_communication=true", "actor.row_tokens=64"], False),
-        (["optimizer.offload=true"], True),
+        (["optimizer.offload=true"], not GPUS),
     ],
 )
 def test_self_distillation_against_a_slow_copy_beside_a_capped_kl(assert_parity, tiny, settings):

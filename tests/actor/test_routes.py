@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from megatron_alive.actor.packing import pack
 from megatron_alive.objective.samples import Sample, WeightedSample
+from megatron_alive.objective.terms import LossTerm
 
 pytestmark = pytest.mark.gpu_path
 
@@ -21,7 +22,7 @@ def test_a_token_has_the_route_of_the_first_sequence_that_has_one_however_the_ro
             for position in range(len(inputs)):
                 expected.setdefault(tuple(inputs[: position + 1]), [[number, position]])
         sample = Sample(0, "sft", np.array(prompt, np.int32), np.array(response, np.int32), routes=routes)
-        items.append(WeightedSample(sample, 1.0, 0.0))
+        items.append(WeightedSample(sample, LossTerm(sample.term), 1.0))
 
     for rows in pack(items, cap, ranks, 1, 100, with_routes=True):
         for row in (row for row in rows if len(row.labels)):

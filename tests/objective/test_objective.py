@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_alive.config.schema import ObjectiveConfig
-from megatron_alive.objective import losses
+from megatron_alive.objective import losses, policy_losses
 from megatron_alive.objective.advantages import advantages
 from megatron_alive.objective.samples import Sample, split_into_updates
 
@@ -23,7 +23,7 @@ def test_equal_rewards_give_exactly_zero():
 
 def test_gspo_averages_the_log_ratio_over_each_sequence():
     new, lengths = torch.tensor([0.1, 0.3, 0.1, 0.1, 0.1, 0.1], requires_grad=True), torch.tensor([2, 4])
-    ratios = losses.sequence_ratios(new, torch.zeros(6), lengths)
+    ratios = policy_losses.sequence_ratios(new, torch.zeros(6), lengths)
     assert ratios.tolist() == pytest.approx([math.exp(0.2)] * 2 + [math.exp(0.1)] * 4)
     (ratios[:2].mean() + ratios[2:].mean()).backward()
     assert new.grad.tolist() == pytest.approx([math.exp(0.2) / 2] * 2 + [math.exp(0.1) / 4] * 4)
@@ -31,7 +31,8 @@ def test_gspo_averages_the_log_ratio_over_each_sequence():
 
 def test_the_clip_stops_only_a_ratio_that_has_moved_the_way_of_its_advantage():
     ratios = torch.tensor([1.5, 1.25, 0.5, 0.5, 0.85, 9.0], requires_grad=True)
-    gain, clipped = losses.surrogate(ratios, torch.tensor([2.0, 2, 2, -1, -1, -1]), low=0.2, high=0.28)
+    loss, clipped = policy_losses.clipped_surrogate(ratios, torch.tensor([2.0, 2, 2, -1, -1, -1]), low=0.2, high=0.28)
+    gain = -loss
     assert gain.tolist() == pytest.approx([2.56, 2.5, 1, -0.8, -0.85, -9])
     assert clipped.tolist() == [True, False, False, True, False, False]
     gain.sum().backward()
@@ -41,7 +42,9 @@ def test_the_clip_stops_only_a_ratio_that_has_moved_the_way_of_its_advantage():
 def test_k3_and_truncated_importance_weights():
     half, quarter = torch.tensor(0.5).log(), torch.tensor(0.25).log()
     assert float(losses.kl_estimate(quarter, half)) == pytest.approx(2 - math.log(2) - 1)
-    assert losses.importance_weights(torch.tensor([0.1, 0.9]).log(), quarter).tolist() == pytest.approx([0.4, 2])
+    assert losses.truncated_importance_weights(torch.tensor([0.1, 0.9]).log(), quarter).tolist() == pytest.approx(
+        [0.4, 2]
+    )
 
 
 def sample(document, term, advantage=None, logprobs=None):
@@ -56,7 +59,8 @@ def weights(samples, **objective):
 def test_a_sample_without_advantage_is_not_run_but_stays_in_the_divisor():
     samples = [sample(0, "solver", a) for a in (1.0, 0.0, 0.0, 0.0)] + [sample(0, "fcp")] * 2
     assert weights(samples) == [[(0, "solver", 1 / 4), (0, "fcp", 0.5 / 2), (0, "fcp", 0.5 / 2)]]
-    assert len(weights(samples, solver_kl=0.1)[0]) == 6
+    for more in ({"solver_kl": 0.1}, {"entropy_bonus": 0.1}, {"loss": "own.py:loss"}):
+        assert len(weights(samples, **more)[0]) == 6
 
 
 def test_updates_take_consecutive_documents_and_have_their_own_divisors():

@@ -6,6 +6,7 @@ import torch
 from megatron_alive.actor import attention
 from megatron_alive.actor.packing import pack
 from megatron_alive.objective.samples import Sample, WeightedSample
+from megatron_alive.objective.terms import LossTerm
 from tests.support.gpu import flash  # noqa: F401 (the operators for CPU tensors)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,7 +26,9 @@ def dense_attention(query, key, value, reach):
 
 def tree_of(sequences, device, multiple=1):
     samples = [Sample(0, "fcp", np.array(prompt, np.int32), np.array(answer, np.int32)) for prompt, answer in sequences]
-    ((row,),) = pack([WeightedSample(sample, 1.0, 0.0) for sample in samples], 10**5, 1, multiple, 100)
+    ((row,),) = pack(
+        [WeightedSample(sample, LossTerm(sample.term), 1.0) for sample in samples], 10**5, 1, multiple, 100
+    )
     return row, attention.Tree(row.reach, torch.device(device))
 
 

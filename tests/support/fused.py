@@ -76,6 +76,11 @@ def _expert_inputs(new):
     return new.values(2 * EXPERT), new.factors()
 
 
+def _softmax_inputs(new):
+    """The log-sum-exp is about that of such logits."""
+    return new.values(VOCABULARY), new.factors(), new.factors() + math.log(VOCABULARY / new.narrowing)
+
+
 CASES = {
     **_norm_cases("norm", TOKENS, HIDDEN),
     **_norm_cases("head-norm", HEADS * TOKENS, HEAD),
@@ -104,6 +109,13 @@ CASES = {
         logprobs._to_scaled_softmax,
         CHUNK,
         lambda new: (new.values(VOCABULARY), new.factors(), new.factors(), new.factors()),
+    ),
+    "entropy": Case(logprobs._entropy, CHUNK, _softmax_inputs),
+    "entropy-short": Case(logprobs._entropy, FEWEST_ROWS, _softmax_inputs),
+    "entropy-gradient": Case(
+        logprobs._to_scaled_softmax_and_entropy,
+        CHUNK,
+        lambda new: (*_softmax_inputs(new), new.factors(), new.factors()),
     ),
 }
 

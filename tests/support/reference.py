@@ -130,9 +130,11 @@ def train(
     kl_cap=torch.inf,
     slow_rate=0.01,
     averaging="auto",
+    entropy_bonus=0.0,
 ):
-    """Returns the trained model, and each step's mean gradient norm, clipped share and KL by term.
+    """Returns the trained model, and each step's mean gradient norm, clipped share, and KL and entropy by term.
 
+    `algorithm` may be a function of one sequence's log-probabilities, old ones and advantage, which gives its losses.
     With the folder of an `adapter`, PEFT trains that instead of the model.
     """
     model = load_model(folder, dtype)
@@ -190,6 +192,13 @@ def train(
                     ) and algorithm == "gspo":  # GSPO-token, whose tokens can be weighted
                         ratio = ratio.detach() * (new - new.detach()).exp()
                     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+                    was_clipped = gain != ratio * advantage
+                    if algorithm == "cispo":
+                        ratio = (new - old).exp().detach()
+                        was_clipped = ((ratio < 1 - low) | (ratio > 1 + high)) & (advantage != 0)
+                        gain = ratio.clamp(1 - low, 1 + high) * advantage * new
+                    if callable(algorithm):
+                        gain = -algorithm(new, old, advantage)
                     with torch.no_grad():
                         reference = logprobs(start, sample) if any(kl) else new
                     k3 = ((reference - new).exp() - (reference - new) - 1).clamp(max=kl_cap)
@@ -197,9 +206,15 @@ def train(
                     kept = (token_band[0] <= gap.exp()) & (gap.exp() <= token_band[1])
                     kept &= bool(sequence_band[0] <= gap.mean().exp() <= sequence_band[1])
                     loss = (kept * weights * (kl[term == "solver"] * k3 - gain)).mean()
+                    if entropy_bonus:
+                        ids = torch.tensor([sample["prompt_ids"] + sample["response_ids"][:-1]])
+                        logits = model(ids).logits[0, -len(new) :] / temperature
+                        entropy = torch.distributions.Categorical(logits=logits).entropy()
+                        loss = loss - entropy_bonus * (kept * entropy).mean()
+                        divergences.setdefault(f"entropy/{term}", []).extend(entropy.tolist())
                     if kl[term == "solver"]:
                         divergences.setdefault(f"kl/{term}", []).extend(k3.tolist())
-                    clipped += int((gain != ratio * advantage).sum())
+                    clipped += int(was_clipped.sum())
                     clippable += len(new) * (advantage != 0)
                 lengths = [len(other["response_ids"]) for other, _ in own if other["term"] == term]
                 if averaging == "token" or (averaging == "auto" and term in ("fcp", "distill")):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_alive.rollout.vllm_plugin.cpu_sleep import SleepingCpuWorker
+from megatron_alive.rollout.vllm_plugin.cpu_worker import SleepingCpuWorker
 
 
 class CrowdedWorker(SleepingCpuWorker):

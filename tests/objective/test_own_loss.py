@@ -1,0 +1,47 @@
+"""A user's own policy loss. tests/actor/test_parity.py trains with one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_alive import Responses, UserError
+from megatron_alive.objective.policy_losses import check_own_loss, cispo, own_loss
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "losses.py"
+
+
+def responses(ratios, advantages, lengths):
+    logprobs = torch.full((len(ratios),), -1.0, requires_grad=True)
+    old = logprobs.detach() - torch.tensor(ratios).log()
+    return Responses(logprobs, old, torch.tensor(advantages), torch.tensor(lengths), "solver")
+
+
+def test_cispo_clips_a_tokens_weight_and_keeps_its_gradient():
+    given = responses([1.5, 1.1, 0.5, 0.5], [2.0, 2.0, -1.0, 0.0], [2, 1, 1])
+    losses, clipped = cispo(given, low=0.2, high=0.28)
+    losses.sum().backward()
+    assert given.logprobs.grad.tolist() == pytest.approx([-2.56, -2.2, 0.8, 0])
+    assert clipped.tolist() == [True, False, True, False]
+
+
+def test_the_example_that_splits_the_responses_starts_again_at_each():
+    given = responses([1.0] * 5, [1.0, 1.0, 1.0, -2.0, -2.0], [3, 2])
+    own_loss(f"{EXAMPLES}:early_tokens_first", given)[0].sum().backward()
+    assert given.logprobs.grad.tolist() == pytest.approx([-1, -0.999, -0.998001, 2, 1.998])
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        ("given.logprobs.mean()", r"returned a tensor of shape \[\], but must return each token's loss"),
+        ("given.logprobs[:, None] * given.advantages", r"of shape \[5, 5\]"),
+        ("given.logprobs, {}", "returned tuple"),
+        ("-given.old_logprobs * given.advantages", "without a gradient"),
+        ("given.log_prob", r"(?s)raised AttributeError: .*'log_prob'.*mine.py\", line 2"),
+    ],
+)
+def test_a_mistake_in_a_loss_is_named_before_any_rank_starts(tmp_path, returned, message):
+    (tmp_path / "mine.py").write_text(f"def loss(given):\n    return {returned}\n")
+    with pytest.raises(UserError, match=message):
+        check_own_loss(f"{tmp_path}/mine.py:loss")
