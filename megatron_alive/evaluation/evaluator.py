@@ -57,7 +57,7 @@ class Evaluator:
         )
         at_once = requests_per_server(self._max_requests, servers)
         async with self._servers.client(CompletionsClient, at_once) as client:
-            context = min(model["max_model_len"] for model in await client.models())
+            context = await client.context()
             with (
                 file.open("ab", buffering=0) as lines,
                 tqdm(desc=eval_set.name, initial=len(done), total=total, leave=False, disable=None) as bar,

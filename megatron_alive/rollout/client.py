@@ -1,25 +1,24 @@
 """Generates on a pool of vLLM servers, token ids in and out. A lost server's requests go to another."""
 
 import asyncio
+import heapq
 import time
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
 import orjson
 
-from megatron_alive.base.arrays import decode_array
 from megatron_alive.base.errors import RunError, ServersLost, UserError
+from megatron_alive.base.json_files import decode_array
 from megatron_alive.base.open_files import free_sockets
 from megatron_alive.base.tasks import off_the_loop
 from megatron_alive.base.terminal import warn
 from megatron_alive.objective.samples import Routes
-from megatron_alive.rollout.request import SERVER_STOP_TEXTS, Affinity, Completion, Request
+from megatron_alive.rollout.api import Call, CallFailed, ServerApi
+from megatron_alive.rollout.request import Affinity, Completion, Request
 from megatron_alive.rollout.roster import Roster
-from megatron_alive.rollout.slots import Slots
-
-UNPUBLISHED = "default"  # vLLM's version for the weights that it loaded itself
 
 
 def requests_per_server(wanted: int, servers: int, other_sockets: int = 0) -> int:
@@ -38,13 +37,40 @@ def _warn_of_the_limit(wanted: int, servers: int) -> None:
     )
 
 
+class Slots:
+    """A semaphore with priorities. An earlier step's reviews must not queue behind a later step's solutions."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._arrivals = count()
+
+    async def acquire(self, priority: int) -> None:
+        if self._free:
+            self._free -= 1
+            return
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (priority, next(self._arrivals), turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # It was given a slot just before.
+                self.release()
+            raise
+
+    def release(self) -> None:
+        while self._waiting:
+            *_, turn = heapq.heappop(self._waiting)
+            if not turn.cancelled():
+                turn.set_result(None)
+                return
+        self._free += 1
+
+
 class _Server:
     def __init__(self, url: str, max_requests: int) -> None:
-        # Imported here, so that a replay, and with it the trainer's tests and benchmarks, need no aiohttp.
-        from megatron_alive.rollout.connection import Connection
-
         self.url = url
-        self.connection = Connection(url)
+        self.api = ServerApi(url)
         self.slots = Slots(max_requests)
         self.load = 0  # the most tokens that its requests may still generate, with those that wait for a slot
         self.given = 0  # the same for all the requests that it has ever been given
@@ -80,13 +106,12 @@ class Client:
 
     async def generate(self, request: Request) -> Completion:
         """Tries one server after another until one completes the request. Raises ServersLost if none is left."""
-        route, body = self._route_and_body(request)
         while True:
             server = self._choose_server(request.affinity)
             server.load += request.max_tokens
             server.given += request.max_tokens
             try:
-                content = await self._ask(server, route, body, request.priority)
+                content = await self._ask(server, partial(self._send, request), request.priority)
             finally:
                 server.load -= request.max_tokens
             if content is None:
@@ -110,15 +135,10 @@ class Client:
             self._servers[url] = _Server(url, self._max_requests)
         return self._servers[url]
 
-    def _route_and_body(self, request: Request) -> tuple[str, dict[str, Any]]:
-        sampling = _sampling(request) | {"detokenize": bool(request.stop_texts)}
-        if request.wants_logprobs:
-            sampling["logprobs"] = 0
-        if not request.wants_routes:  # A server that records routes always sends the response's.
-            sampling["routed_experts_prompt_start"] = len(request.prompt_ids) - 1
-        return "/inference/v1/generate", {"token_ids": request.prompt_ids, "sampling_params": sampling}
+    async def _send(self, request: Request, server: ServerApi) -> bytes:
+        return await server.generate(request)
 
-    async def _ask(self, server: _Server, route: str, body: dict[str, Any] | None, priority: int = 0) -> bytes | None:
+    async def _ask[Reply](self, server: _Server, call: Call[Reply], priority: int = 0) -> Reply | None:
         """Returns the server's reply, or None if the server is lost."""
         await server.slots.acquire(priority)
         if not server.in_flight:
@@ -127,25 +147,18 @@ class Client:
         try:
             if server.is_closed or server.url not in self._roster.serving:
                 return None
-            data = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY) if body else None
             with self._roster.asking(server.url):
-                status, content = await server.connection.request(route, data)
-        except ConnectionError as error:
-            self._lose(server, f"it stopped answering ({error})")
+                reply = await call(server.api)
+        except CallFailed as failure:
+            if 0 < failure.status < 500:
+                raise RunError(f"The server at {server.url} refused a request; {failure}") from None
+            self._lose(server, str(failure))
             return None
         finally:
             server.in_flight -= 1
             server.slots.release()
         server.last_answer = time.monotonic()
-        if status == 200:
-            return content
-        answer = f"it answered {status}: {content[:500].decode(errors='replace')}"
-        if status == 401:
-            raise UserError(f"The server at {server.url} refused the key. Set ALIVE_KEY to the one that it has.")
-        if status < 500:
-            raise RunError(f"The server at {server.url} refused a request; {answer}")
-        self._lose(server, answer)
-        return None
+        return reply
 
     def _lose(self, server: _Server, reason: str) -> None:
         # Requests to a server that is lost already fail one by one, perhaps while the pool is bringing it back.
@@ -169,36 +182,21 @@ class Client:
             server.is_closed = True
             del self._servers[server.url]
         for server in servers:
-            await server.connection.close()
+            await server.api.aclose()
 
 
 class CompletionsClient(Client):
     """Generates by the routes that every vLLM server has, without log-probabilities or the weights' version."""
 
-    def _route_and_body(self, request: Request) -> tuple[str, dict[str, Any]]:
-        # Without these, a server that we did not start would take them from the model's generation_config.json.
-        neutral = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
-        body = {"prompt": request.prompt_ids, "return_token_ids": True} | neutral | _sampling(request)
-        return "/v1/completions", body
+    async def _send(self, request: Request, server: ServerApi) -> bytes:
+        return await server.complete(request)
 
-    async def models(self) -> list[dict[str, Any]]:
-        """Returns the description of its model from each server that answers."""
-        models = []
-        for url in self._roster.serving:
-            if listing := await self._ask(self._server(url), "/v1/models", None):
-                models.append(orjson.loads(listing)["data"][0])
-        if not models:
+    async def context(self) -> int:
+        """Returns the longest sequence that all the servers take."""
+        models = [await self._ask(self._server(url), ServerApi.model) for url in self._roster.serving]
+        if not any(models):
             raise ServersLost
-        return models
-
-    async def published_versions(self) -> list[str]:
-        """Returns the versions that runs have sent these servers. One that has its own weights has none."""
-        versions = set()
-        for url in self._roster.serving:
-            with suppress(RunError):  # Only a server that can take weights has this route.
-                info = await self._ask(self._server(url), "/weight_info", None)
-                versions.add(orjson.loads(info)["weight_version"] if info else UNPUBLISHED)
-        return sorted(versions - {UNPUBLISHED})
+        return min(model["max_model_len"] for model in models if model)
 
 
 def _read_completion(content: bytes, request: Request, url: str) -> Completion:
@@ -239,15 +237,3 @@ def _read_routes(choice: dict[str, Any], tokens: int, url: str) -> Routes:
     if len(routes) < tokens:
         raise _WrongReply(f"it sent the routes of {len(routes)} tokens, and not of {tokens}")
     return routes[:tokens]  # The engine may have gone on before it heard of a stop text.
-
-
-def _sampling(request: Request) -> dict[str, Any]:
-    return {
-        "max_tokens": request.max_tokens,
-        "temperature": request.temperature,
-        "top_p": request.top_p,
-        "seed": request.seed,
-        "stop_token_ids": request.stop_ids,
-        "stop": request.stop_texts[:SERVER_STOP_TEXTS],
-        "skip_special_tokens": False,  # or a stop text could not be one
-    }

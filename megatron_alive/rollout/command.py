@@ -9,8 +9,8 @@ from megatron_alive.config.schema import Config, RolloutConfig
 from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.models.features import LATENT_NORM_EPSILON
 from megatron_alive.process.agent import HOST, PORT, ProcessSpec
-from megatron_alive.process.precision import precision_environment
-from megatron_alive.process.sharing import Sharing
+from megatron_alive.process.machine import precision_environment
+from megatron_alive.process.placement import Sharing
 from megatron_alive.rollout import cpu_kernels
 from megatron_alive.rollout.vllm_plugin import (
     FILE_ENGINE,

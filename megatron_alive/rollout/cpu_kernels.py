@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
-from megatron_alive.base.cache import cache_folder
+from megatron_alive.base.disk import cache_folder
 from megatron_alive.base.errors import RunError, UserError
 
 VLLM_VERSION = "0.35.0"

@@ -1,28 +1,53 @@
 """A model's pool of vLLM servers. It alone knows which of them are healthy, and it restarts the others."""
 
+import os
+import secrets
+import socket
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import httpx
-
-from megatron_alive.base.errors import ServerError, UserError
-from megatron_alive.base.key import authorization
-from megatron_alive.base.open_files import raise_if_our_own
+from megatron_alive.base.errors import ServerError
 from megatron_alive.base.stop import Stop
+from megatron_alive.base.tasks import POLL_SECONDS
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import RolloutConfig
 from megatron_alive.process.agent import Agent, halt_all
-from megatron_alive.process.sharing import Sharing
-from megatron_alive.rollout import sleeping
+from megatron_alive.process.placement import Sharing
+from megatron_alive.rollout.api import Call, CallFailed, Calls, ServerApi, start_call
 from megatron_alive.rollout.client import Client
-from megatron_alive.rollout.holding import ServerHolds
 from megatron_alive.rollout.request import Destination
 from megatron_alive.rollout.roster import Roster
 
 START_SECONDS = 1800
-POLL_SECONDS = 0.25
 HEALTH_SECONDS = 30
+
+
+class ServerHolds:
+    """Keeps other runs off servers, until `close` or this process ends. Two would sample from each other's weights."""
+
+    def __init__(self) -> None:
+        self.run_name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self._holds: list[Future[None]] = []
+
+    def close(self) -> None:
+        for holding in self._holds:
+            holding.cancel()
+
+    def hold(self, url: str, name: str = "") -> None:
+        """Does nothing if this run, or whoever gave this `name`, holds the server already. Raises if another does."""
+        is_settled = threading.Event()
+        holding = start_call(url, None, partial(ServerApi.hold, name=name or self.run_name, on_held=is_settled.set))
+        holding.add_done_callback(lambda _: is_settled.set())
+        self._holds = [*(earlier for earlier in self._holds if not earlier.done()), holding]
+        # A server that is silent or fails here also fails the weight sync that follows, and then counts as lost.
+        is_settled.wait(HEALTH_SECONDS)
+        with suppress(CallFailed, TimeoutError):
+            holding.result(timeout=0)
 
 
 class ServerPool:
@@ -100,8 +125,7 @@ class ServerPool:
 
     def check_health(self) -> None:
         """Counts the servers that do not answer as lost."""
-        silent = [url for url in self._healthy() if not self._answers(url)]
-        self.mark_lost(dict.fromkeys(silent, "it does not answer"))
+        self.mark_lost(dict.fromkeys(self._silent(self._healthy()), "it does not answer"))
 
     def make_ready(self) -> None:
         """Restarts the lost servers, and waits until enough answer. A restarted one needs weights, and then `admit`."""
@@ -132,20 +156,22 @@ class ServerPool:
         """Has the servers free their GPUs. One that is lost may still hold its memory, so it is ended."""
         self.roster.admit(())
         if not self._is_asleep:
-            self._call(sleeping.SLEEP_KEEPING_WEIGHTS if keep_weights else sleeping.SLEEP)
+            self._call(partial(ServerApi.sleep, keep_weights=keep_weights))
             self._is_asleep = True
         halt_all([agent for agent in self._agents if agent.url in self.roster.lost], ServerError)
 
     def wake_weights(self) -> None:
         """Has the sleeping servers allocate their weights. Unless those were kept, they then hold no values."""
         self._is_asleep = False
-        self._call(sleeping.WAKE_WEIGHTS)
+        self._call(ServerApi.wake_weights)
 
     def wake_cache(self) -> None:
-        self._call(sleeping.WAKE_CACHE)
+        self._call(ServerApi.wake_cache)
 
-    def _call(self, call: sleeping.Call) -> None:
-        self.mark_lost(sleeping.call_all(self._healthy(), call, self._config.timeout_seconds, self._stop))
+    def _call(self, call: Call[None]) -> None:
+        calls = Calls(self._healthy(), self._config.timeout_seconds, self._stop.is_due)
+        calls.on_each(call)
+        self.mark_lost(calls.failures)
 
     def _healthy(self) -> tuple[str, ...]:
         return tuple(url for url in self.urls if url not in self.roster.lost)
@@ -155,7 +181,7 @@ class ServerPool:
         deadline = time.monotonic() + START_SECONDS
         while True:
             urls = {agent: url for agent in self._agents if (url := agent.url)}
-            if len(urls) == len(self._agents) and all(self._answers(urls[agent]) for agent in starting):
+            if len(urls) == len(self._agents) and not self._silent([urls[agent] for agent in starting]):
                 return tuple(urls.values())
             self._stop.check()
             for agent in starting:
@@ -168,29 +194,17 @@ class ServerPool:
         needed = 1 if self.urls else len(given)
         deadline = time.monotonic() + self._config.timeout_seconds
         while True:
-            healthy = tuple(filter(self._answers, given))
+            silent = self._silent(given)
+            healthy = tuple(url for url in given if url not in silent)
             if len(healthy) >= needed:
                 return healthy
             self._stop.check()
-            _pause_before(deadline, [url for url in given if url not in healthy])
+            _pause_before(deadline, silent)
 
-    def _answers(self, url: str) -> bool:
-        try:
-            response = httpx.get(
-                f"{url}/health",
-                headers=authorization(),
-                timeout=min(HEALTH_SECONDS, self._config.timeout_seconds),
-                trust_env=False,
-                verify=url.startswith("https"),  # Without certificates to load, this takes 1 ms instead of 20.
-            )
-        except httpx.HTTPError as error:
-            raise_if_our_own(error)
-            return False
-        if response.status_code == 401:
-            raise UserError(
-                f"The server at {url} refused the key. Set ALIVE_KEY to the value that it was started with."
-            )
-        return response.is_success
+    def _silent(self, urls: Sequence[str]) -> list[str]:
+        calls = Calls(urls, min(HEALTH_SECONDS, self._config.timeout_seconds))
+        calls.on_each(ServerApi.check_health)
+        return list(calls.failures)
 
 
 def _pause_before(deadline: float, silent: Sequence[str]) -> None:

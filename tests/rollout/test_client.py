@@ -12,11 +12,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as StandIn
 
-from megatron_alive.base.errors import RunError, ServerError, ServersLost
-from megatron_alive.rollout.client import Client
+from megatron_alive.base.errors import RunError, ServerError, ServersLost, UserError
+from megatron_alive.rollout.client import Client, Slots
 from megatron_alive.rollout.request import Affinity, Completion, Request
 from megatron_alive.rollout.roster import Roster
-from megatron_alive.rollout.slots import Slots
 
 
 def answering(token, version="1"):
@@ -156,6 +155,8 @@ def test_losing_all_servers_and_a_refused_request_are_told_apart():
         ask(dying)
     with pytest.raises(RunError, match="400: the cause"):
         ask(failing(400))
+    with pytest.raises(UserError, match="refused the key"):
+        ask(failing(401))
 
 
 def test_a_connection_that_the_server_had_closed_does_not_lose_the_server():

@@ -7,11 +7,10 @@ import pytest
 
 from megatron_alive import load_config
 from megatron_alive.base.key import authorization
-from megatron_alive.base.stop import Stop
 from megatron_alive.config.run_models import run_models
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.models.architecture import read_architecture
-from megatron_alive.rollout import sleeping
+from megatron_alive.rollout.api import Calls, ServerApi
 from tests.rollout.test_server import HAS_VLLM
 from tests.support.ranks import GPUS, fork_the_drivers_ranks, layout
 from tools.bench.ours import started
@@ -41,6 +40,12 @@ def policies(tiny):
             yield policies
 
 
+def failures(urls, call):
+    calls = Calls(urls, 60)
+    calls.on_each(call)
+    return list(calls.failures.values())
+
+
 def test_each_worker_gets_each_update_from_a_ranks_memory_and_nothing_from_the_disk(policies):
     destination = policies.main.servers.destination()
     before = destination.folder.stat().st_mtime_ns
@@ -56,14 +61,14 @@ def test_a_server_that_wakes_without_weights_has_none_and_one_that_sleeps_takes_
     policy, servers = policies.main, policies.main.servers
     asyncio.run(policies.publish(7))
     policies.take_turn(policy)
-    (reason,) = sleeping.call_all(servers.urls, sleeping.WAKE_CACHE, 60, Stop()).values()
+    (reason,) = failures(servers.urls, ServerApi.wake_cache)
     assert '"status":"sleeping"' in reason
-    (reason,) = sleeping.call_all(servers.urls, sleeping.WAKE_WEIGHTS, 60, Stop()).values()
+    (reason,) = failures(servers.urls, ServerApi.wake_weights)
     assert '"status":"awake"' in reason
     body = {"prompt": [1, 2, 3], "max_tokens": 1, "logprobs": 0, "temperature": 0}
     reply = httpx.post(f"{servers.urls[0]}/v1/completions", json=body, headers=authorization(), timeout=60)
     assert reply.is_error and "nan" in reply.text.lower()
 
-    assert not sleeping.call_all(servers.urls, sleeping.SLEEP, 60, Stop())
+    assert not failures(servers.urls, lambda server: server.sleep(keep_weights=False))
     (refusal,) = policy.actor.ranks.publish(servers.destination(), "too early").values()
     assert "asleep" in refusal

@@ -3,10 +3,10 @@
 import ctypes
 import json
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import create_autospec
 
-import httpx
 import psutil
 import pytest
 import torch
@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from megatron_alive.base.errors import DiskFullError, RunError, ServerError
 from megatron_alive.models.tensors import buckets
-from megatron_alive.rollout import nccl, publish
+from megatron_alive.rollout import api, nccl, publish
 from megatron_alive.rollout.request import Destination
 from tests.support.command import free_port
 from tests.support.ranks import actor_config, ranks
@@ -26,38 +26,50 @@ TENSORS = {f"layer.{n}": torch.full((4, 4), float(n)) for n in range(5)}
 
 
 @pytest.fixture
-def send(monkeypatch, tmp_path):
-    """Two stand-in servers, with 2 and 4 workers, which note what they are sent."""
-    calls, client, test_ended = [], httpx.Client, threading.Event()
+def send(tmp_path):
+    """Two stand-in servers, which note what they are sent. Each is known by its number of workers, 2 or 4."""
+    calls, test_ended = [], threading.Event()
 
-    def answer(request):
-        body = json.loads(request.content or "{}")
-        if path := body.get("update_info", {}).get("path"):
-            body = {"names": list(load_file(path)), "waiting": len(list(Path(path).parent.iterdir()))}
-        calls.append((request.url.port, request.url.path, body))
-        if request.url.path == run.hanging:
-            run.stop_requested.set()
-            test_ended.wait()
-        status = 500 if (request.url.port, request.url.path) == (2, run.failing) else 200
-        if status == 500 and run.only_once:
-            run.failing = None
-        return httpx.Response(status, json={"world_size": request.url.port})
+    class StandIn(BaseHTTPRequestHandler):
+        def answer(self):
+            workers, route = self.server.workers, self.path.partition("?")[0]
+            body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+            if path := body.get("update_info", {}).get("path"):
+                body = {"names": list(load_file(path)), "waiting": len(list(Path(path).parent.iterdir()))}
+            calls.append((workers, route, body))
+            if route == run.hanging:
+                run.stop_requested.set()
+                test_ended.wait()
+            status = 500 if (workers, route) == (2, run.failing) else 200
+            if status == 500 and run.only_once:
+                run.failing = None
+            self.send_response_only(status)
+            self.end_headers()
+            self.wfile.write(json.dumps({"world_size": workers}).encode())
+
+        do_GET = do_POST = answer
 
     def run(transport, tensors=TENSORS, failing=None, only_once=False, hanging=None):
         run.failing, run.only_once, run.hanging, run.stop_requested = failing, only_once, hanging, threading.Event()
-        destination = Destination(("http://127.0.0.1:2", "http://127.0.0.1:4"), 0, transport, 128, tmp_path, 1)
+        destination = Destination(run.urls, 0, transport, 128, tmp_path, 3)
         publisher = publish.Publisher(dict.fromkeys(TENSORS, (4, 4)), torch.device("cpu"), run.stop_requested)
         return publisher.publish(buckets(iter(tensors.items()), destination.bucket_bytes), destination, "7", {})
 
-    monkeypatch.setattr(httpx, "Client", lambda **_: client(transport=httpx.MockTransport(answer)))
-    run.calls = calls
+    servers = [ThreadingHTTPServer(("127.0.0.1", 0), StandIn) for _ in range(2)]
+    for server, workers in zip(servers, (2, 4), strict=True):
+        server.workers = workers
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    run.calls, run.urls = calls, tuple(f"http://127.0.0.1:{server.server_port}" for server in servers)
     yield run
     test_ended.set()
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 def test_weights_go_in_bounded_buckets_one_at_a_time_while_the_server_is_paused(send):
     assert send("files") == {}
-    own = [(route, body) for port, route, body in send.calls if port == 2]
+    own = [(route, body) for workers, route, body in send.calls if workers == 2]
     assert [route for route, _ in own] == [
         "/init_weight_transfer_engine", "/pause", "/start_weight_update", *["/update_weights"] * 3,
         "/finish_weight_update", "/resume",
@@ -72,19 +84,19 @@ def test_a_stream_that_lacks_a_tensor_is_never_finished(send):
 
 
 def test_a_server_that_fails_is_left_out_and_the_others_finish(send):
-    assert list(send("files", failing="/update_weights")) == ["http://127.0.0.1:2"]
-    assert [port for port, route, _ in send.calls if route == "/finish_weight_update"] == [4]
+    assert list(send("files", failing="/update_weights")) == [send.urls[0]]
+    assert [workers for workers, route, _ in send.calls if route == "/finish_weight_update"] == [4]
 
 
 def test_servers_that_hang_do_not_hold_up_a_stop(send, monkeypatch):
-    monkeypatch.setattr(publish, "SECONDS_WHEN_STOPPING", 0)
+    monkeypatch.setattr(api, "SECONDS_WHEN_STOPPING", 0)
     assert list(send("files", hanging="/pause").values()) == ["the run is stopping"] * 2
     assert "/update_weights" not in {route for _, route, _ in send.calls}
 
 
 def test_an_update_that_a_dead_trainer_left_open_is_abandoned_and_started_again(send):
-    assert list(send("files", failing="/start_weight_update")) == ["http://127.0.0.1:2"]
-    own = [(route, body) for port, route, body in send.calls if port == 2]
+    assert list(send("files", failing="/start_weight_update")) == [send.urls[0]]
+    own = [(route, body) for workers, route, body in send.calls if workers == 2]
     start = "/start_weight_update", {}
     assert own[2:] == [start, ("/update_weights", {"update_info": {"abandon": True}}), start]
     assert send("files", failing="/start_weight_update", only_once=True) == {}
@@ -113,12 +125,16 @@ def test_the_messages_are_those_of_vllms_nccl_engine(send, group):
     from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine as Engine
 
     assert send("nccl") == {}
-    joins = {port: Engine.init_info_cls(**body["init_info"]) for port, _, body in send.calls if "init_info" in body}
-    assert {port: (join.rank_offset, join.world_size) for port, join in joins.items()} == {2: (1, 7), 4: (3, 7)}
+    joins = {
+        workers: Engine.init_info_cls(**body["init_info"]) for workers, _, body in send.calls if "init_info" in body
+    }
+    assert {workers: (join.rank_offset, join.world_size) for workers, join in joins.items()} == {2: (1, 7), 4: (3, 7)}
     assert joins[2].nccl_unique_id_bytes == bytes(range(128))
     group.join.assert_called_once_with(7)
     updates = [
-        Engine.update_info_cls(**b["update_info"]) for port, _, b in send.calls if port == 4 and "update_info" in b
+        Engine.update_info_cls(**b["update_info"])
+        for workers, _, b in send.calls
+        if workers == 4 and "update_info" in b
     ]
     sent = [tensor for call in group.broadcast.call_args_list for tensor in call.args[0]]
     announced = [name for update in updates for name in update.names]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from megatron_alive import load_config
+from megatron_alive.base.errors import UserError
 from megatron_alive.base.key import authorization, run_key
 from megatron_alive.base.stop import Stop
 from megatron_alive.driver.preflight import preflight
@@ -24,8 +26,10 @@ from megatron_alive.objective.samples import Sample
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import local_placement
 from megatron_alive.records.folder import RunFolder
+from megatron_alive.rollout.api import what_is_served
 from megatron_alive.rollout.client import Client, CompletionsClient
 from megatron_alive.rollout.request import Request
+from megatron_alive.rollout.servers import ServerHolds
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.sampler import Sampler
 from megatron_alive.text.tokenizer import Tokenizer
@@ -201,6 +205,26 @@ def test_weights_that_arrive_in_mid_generation_give_each_later_token_its_own_ver
         is_old = completion.versions == 10
         assert np.abs(completion.logprobs - np.where(is_old, old, new)).max() < TOLERANCE
         assert np.abs(completion.logprobs - np.where(is_old, new, old)).max() > 10 * TOLERANCE
+
+
+def test_one_run_at_a_time_holds_a_server_and_its_hold_ends_with_it(served, monkeypatch):
+    monkeypatch.setattr("megatron_alive.rollout.api.RELEASE_SECONDS", 1)
+    with closing(ServerHolds()) as second:
+        with closing(ServerHolds()) as first:
+            first.hold(served.url)
+            first.hold(served.url)
+            with pytest.raises(UserError, match=f"held by another run .{first.run_name}"):
+                second.hold(served.url)
+        second.hold(served.url)
+
+
+def test_a_server_tells_its_model_its_settings_and_whose_weights_it_has(served):
+    found = what_is_served([f"{served.url}/"])
+    assert (found.path, found.settings["dtype"], [found.published]) == (
+        str(served.model),
+        "float32",
+        [*served.versions],
+    )
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer guess"}])

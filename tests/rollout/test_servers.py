@@ -10,8 +10,9 @@ from megatron_alive import load_config
 from megatron_alive.base.errors import ServerError
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
+from megatron_alive.config.variants import resolve
 from megatron_alive.process.agent import HOST, PORT, Agent, ProcessSpec, local_agent
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.rollout.servers import ServerPool
 
 
@@ -26,7 +27,7 @@ def pool_and_agents(tmp_path):
         agents = [Agent(tmp_path, name, spec, tmp_path / f"{name}.log") for name in ("server-0", "server-1")]
         for number, agent in enumerate(agents):
             agent.process = stack.enter_context(local_agent(tmp_path / f"server-{number}", "127.0.0.1", {}))
-        sharing = decide_sharing(config, on_gpu=False)
+        sharing = decide_sharing(resolve(config).models, config.rollout, on_gpu=False)
         pool = stack.enter_context(closing(ServerPool(config.rollout, agents, [], sharing, tmp_path, Stop())))
         pool.make_ready()
         yield pool, agents
