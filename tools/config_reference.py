@@ -29,7 +29,15 @@ data:
 
 All settings are checked before any process starts. If some are wrong, the command lists every mistake and exits with
 status 2. Values are never interpolated, so `${HOME}` stays as it is written. The `config.yaml` that a run saves can
-itself be used as a recipe.
+itself be used as a recipe. A setting that you give, and that has no effect beside the others, gets a warning.
+
+| folder | its recipes |
+|---|---|
+| `conf/` | `quickstart` and `equations`, which run on a CPU |
+| `conf/models/` | a model each, on its usual hardware |
+| `conf/hardware/` | a model on other hardware, or with another schedule |
+| `conf/experiments/` | baselines and ablations, to be named after a model's recipe |
+| `conf/parts/` | what several recipes inherit, such as `gpu` and `base-prompts` |
 
 In a template, `{name}` is a field that gets filled in, and `{{name}}` gives the literal text `{name}`. Other braces
 need no escaping. A control token such as `<|im_end|>` works as one when you write it in the template itself. In the

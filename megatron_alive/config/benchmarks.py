@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import regex
 
-from megatron_alive.config.schema import CustomBenchmark, EvalConfig
+from megatron_alive.config.schema import JUDGE, CustomBenchmark, EvalConfig
 from megatron_alive.text.templates import template_problems
 
 # Each built-in benchmark, with about how many questions it has.
@@ -113,19 +113,25 @@ def _name_problems(name: str, others: list[str]) -> Iterator[str]:
 
 def _custom_problems(word: str, custom: CustomBenchmark) -> Iterator[str]:
     key = f"eval.custom.{word}"
-    if custom.judge not in JUDGE_NAMES and ":" not in custom.judge:
-        yield f"{key}.judge is {custom.judge!r}, but should be FILE:FUNCTION, or one of: {', '.join(JUDGE_NAMES)}."
+    if custom.judge not in JUDGE.built_in and ":" not in custom.judge:
+        yield f"{key}.judge is {custom.judge!r}, but should be FILE:FUNCTION, or one of: {', '.join(JUDGE.built_in)}."
     if custom.prompt:
         yield from template_problems(f"{key}.prompt", custom.prompt, required=("question",), optional=())
-    try:
-        if custom.pattern and regex.compile(custom.pattern).groups != 1:
-            yield f"{key}.pattern is {custom.pattern!r}, but it needs exactly one (group) to read."
-    except regex.error as error:
-        yield f"{key}.pattern is {custom.pattern!r}, which is no regular expression: {error}."
+    if custom.pattern:
+        yield from pattern_problems(f"{key}.pattern", custom.pattern)
     if benchmark_names(word):
         for setting in READING_KEYS:
             if getattr(custom, setting) != getattr(CustomBenchmark(), setting):
                 yield f"{key}.{setting} is set, but {word} is read in a fixed way. Score the file under another name."
+
+
+def pattern_problems(key: str, pattern: str) -> Iterator[str]:
+    """Checks a regular expression that reads something from an output."""
+    try:
+        if regex.compile(pattern).groups != 1:
+            yield f"{key} is {pattern!r}, but it needs exactly one (group) to read."
+    except regex.error as error:
+        yield f"{key} is {pattern!r}, which is no regular expression: {error}."
 
 
 def _letters_and_digits(name: str) -> str:

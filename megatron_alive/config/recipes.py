@@ -11,19 +11,19 @@ import yaml
 from pydantic import ValidationError
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.base.terminal import warn
 from megatron_alive.config.credentials import SECRET_KEYS, refuse_secrets, secret_in
 from megatron_alive.config.keys import SECTIONS, SETTINGS, config_from, flatten, stated_values, with_values
-from megatron_alive.config.migration import migrated
+from megatron_alive.config.migration import REMOVED, migrated
 from megatron_alive.config.rules import broken_rules
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import WORDING, Config
+from megatron_alive.config.unused import unused_lines, unused_settings
 from megatron_alive.config.yaml_files import parse_yaml, read_yaml
 from megatron_alive.text.templates import FIELDS
 
 # A run's config.yaml is a recipe too; these describe the run and set nothing.
 PROVENANCE_KEYS = ("format_version", "written_by")
 BASE_PROMPTS = "base-prompts"
-# The settings of a role that make up its prompt, and are written for each other.
-WORDING = ("template", "examples", "reply_start", "pattern")
 # Parents may be shared, so a few files can inherit from each other in very many ways.
 MAX_INHERITED = 200
 VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "custom_reward_function.", "reward_model.")
@@ -41,7 +41,7 @@ def conf_folder() -> Path:
 
 def shipped_recipes() -> dict[str, Path]:
     folder = conf_folder()
-    patterns = "*.yaml", "experiments/*.yaml", "prompts/*.yaml"
+    patterns = "*.yaml", "models/*.yaml", "hardware/*.yaml", "experiments/*.yaml", "parts/*.yaml"
     return {path.stem: path for pattern in patterns for path in sorted(folder.glob(pattern))}
 
 
@@ -66,7 +66,32 @@ def load_config(*arguments: str) -> Config:
     config, problems = read_config(arguments)
     if problems:
         raise UserError(*problems)
+    warn_of_unused(config, arguments)
     return config
+
+
+def warn_of_unused(config: Config, arguments: Sequence[str]) -> None:
+    """Warns of each setting without effect that an override or a recipe of the user's own gives.
+
+    A recipe is not at fault if only what follows it leaves a setting unused, as an ablation does.
+    """
+    recipes, overrides = _split(arguments)
+    given = set(overrides)
+    for number, name in enumerate(recipes, 1):
+        if own := _own_keys(find_recipe(name, Path())):
+            so_far, _ = read_config(recipes[:number], needs_model=False)
+            given |= {key for _, keys in unused_settings(so_far) for key in keys if key in own}
+    values = {key: value for key, value in stated_values(config).items() if key in given}
+    for line in unused_lines(unused_settings(config), values):
+        warn(line)
+
+
+def _own_keys(recipe: Path) -> set[str]:
+    """Returns the keys in a recipe and in its parents, but for those files that are shipped or that a command wrote."""
+    opened: list[Path] = []
+    _read_recipe(recipe, (), opened)
+    trees = [read_yaml(path) for path in opened if not path.is_relative_to(conf_folder())]
+    return {key for tree in trees if not tree.keys() & PROVENANCE_KEYS for key in flatten(tree)}
 
 
 def read_config(
@@ -95,14 +120,22 @@ def read_config(
 def _merged_values(arguments: Sequence[str], first: dict[str, Any]) -> dict[str, Any]:
     """Returns the values by dotted key. Overrides win over recipes, wherever they stand among the arguments."""
     values = _with_parents(dict(first), Path("recipe"), (), [])
-    overrides = [argument for argument in arguments if _is_override(argument)]
-    for recipe in arguments:
-        if recipe not in overrides:
-            values = overlaid(values, _read_recipe(find_recipe(recipe, Path()), (), []))
-    given: dict[str, Any] = {}
-    for override in overrides:
-        given |= _read_override(override)
-    return overlaid(values, given)
+    recipes, overrides = _split(arguments)
+    for recipe in recipes:
+        values = overlaid(values, _read_recipe(find_recipe(recipe, Path()), (), []))
+    return overlaid(values, overrides)
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Returns the recipes' names, and the overrides' values by dotted key."""
+    recipes: list[str] = []
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        if "=" in argument and not _is_file(argument):  # A recipe's path may hold an equals sign too.
+            overrides |= _read_override(argument)
+        else:
+            recipes.append(argument)
+    return recipes, overrides
 
 
 def overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -143,11 +176,6 @@ def with_base_prompts(config: Config) -> Config:
         own_roles.add("fcp")
     shipped = shipped_values(BASE_PROMPTS)
     return with_values(config, {key: value for key, value in shipped.items() if key.split(".")[1] not in own_roles})
-
-
-def _is_override(argument: str) -> bool:
-    """Tells `key=value` from a recipe, whose path may hold an equals sign too."""
-    return "=" in argument and not _is_file(argument)
 
 
 def _validate(values: dict[str, Any]) -> tuple[Config, dict[str, str]]:
@@ -254,6 +282,8 @@ def _unknown_key(key: str, value: object) -> str:
     if key in SECTIONS:
         names = ", ".join(setting for setting in SETTINGS if setting.startswith(f"{key}."))
         return f"{key} is a section, and cannot be {_quoted(value, instead='a value')}. Its settings are: {names}."
+    if key in REMOVED:
+        return f"{key} is no longer a setting. {REMOVED[key]}"
     if key.startswith(VERL_SECTIONS):
         return f"{key} is not a setting. docs/verl.md maps verl's keys to ours."
     spelled_out = key.replace("learning_rate", "lr")

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
+from operator import attrgetter
 from urllib.parse import urlsplit
 
-import regex
-
-from megatron_alive.config.benchmarks import benchmark_problems
-from megatron_alive.config.phases import main_terms, warmup_steps
+from megatron_alive.config.benchmarks import benchmark_problems, pattern_problems
+from megatron_alive.config.keys import FUNCTIONS
 from megatron_alive.config.schema import (
     Config,
     DataConfig,
@@ -15,32 +14,35 @@ from megatron_alive.config.schema import (
     EvalConfig,
     PromptsConfig,
     RoleConfig,
+    SelfPlayConfig,
     SourceConfig,
+    TeacherConfig,
 )
+from megatron_alive.config.variants import Phases, resolve
 from megatron_alive.text.templates import COLUMN_FIELD, FIELDS, HINTS, parse, template_problems
 
-CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
-# The settings of `selfplay` that take either one of these names or a user's function.
-BUILT_IN_CHOICES = {
-    "constructor": CONSTRUCTORS,
-    "matcher": ("auto", "exact"),
-    "solver_reward": ("paper",),
-    "constructor_reward": ("paper",),
-}
+BUILT_IN_CHOICES = ("constructor", "matcher", "solver_reward", "constructor_reward")
 
 
 def broken_rules(config: Config) -> Iterator[str]:
     """Yields a message for each rule that the settings break. A replay has no rollouts, so few rules apply to it."""
-    if config.objective.loss and ":" not in config.objective.loss:
-        yield f"objective.loss is {config.objective.loss!r}, but should be FILE:FUNCTION, such as my_loss.py:loss."
+    for key, function in FUNCTIONS.items():
+        name = attrgetter(key)(config)
+        if name and name not in function.built_in and ":" not in name:
+            others = f", or one of: {', '.join(function.built_in)}" if function.built_in else ""
+            yield f"{key} is {name!r}, but should be module:function or FILE:FUNCTION{others}."
     if config.run.replay:
         return
-    selfplay = config.selfplay
+    selfplay, phases = config.selfplay, resolve(config).phases
     updates = config.objective.updates_per_step
-    yield from _source_rules(config.data, config.selfplay.cuts_documents)
-    yield from _role_rules(config)
-    yield from _problem_rules(config)
-    yield from _endpoint_rules(config)
+    yield from _source_rules(config.data, selfplay.cuts_documents)
+    yield from _role_rules(selfplay, phases)
+    if not phases.terms and phases.warmup_steps < config.run.steps:
+        yield f"objective.terms is {list(config.objective.terms)}, but the chosen roles give samples for none of them."
+    yield from _problem_rules(selfplay)
+    yield from _endpoint_rules("teacher", config.teacher)
+    yield from _endpoint_rules("constructor", config.constructor)
+    yield from _teacher_rules(config.teacher, phases.warmup_steps, config.run.branch_from)
     if selfplay.documents_per_step % updates:
         yield (
             f"objective.updates_per_step is {updates}, which does not divide selfplay.documents_per_step "
@@ -60,8 +62,6 @@ def _eval_rules(settings: EvalConfig) -> Iterator[str]:
     yield from benchmark_problems(settings)
     if settings.every and not settings.is_wanted and "heldout_documents" not in settings.model_fields_set:
         yield "eval.every is set, but there is nothing to score. Set eval.heldout_documents or eval.benchmarks."
-    if settings.masks_by != "random" and ":" not in settings.masks_by:
-        yield f"eval.masks_by is {settings.masks_by!r}, but should be random or module:function."
     samples = [settings.samples, *(custom.samples for custom in settings.custom.values())]
     if settings.temperature == 0 and any(own and own > 1 for own in samples):
         yield "eval.samples is above 1, but at eval.temperature=0 they would all be the same."
@@ -93,13 +93,8 @@ def _reading_rules(key: str, source: SourceConfig, cuts_documents: bool) -> Iter
         yield f"{key}.encoding is {source.encoding!r}, which Python does not know. Try cp1252."
 
 
-def _role_rules(config: Config) -> Iterator[str]:
-    selfplay = config.selfplay
-    terms = main_terms(config)
-    for key, known in BUILT_IN_CHOICES.items():
-        name = getattr(selfplay, key)
-        if name not in known and ":" not in name:
-            yield f"selfplay.{key} is {name!r}, but should be module:function, or one of: {', '.join(known)}."
+def _role_rules(selfplay: SelfPlayConfig, phases: Phases) -> Iterator[str]:
+    terms = phases.terms
     # Each group size, and the terms that can learn nothing when it is 1.
     group_sizes = {"tasks_per_document": {"constructor"}, "solutions_per_task": {"constructor", "solver"}}
     for key, affected_terms in group_sizes.items():
@@ -107,16 +102,13 @@ def _role_rules(config: Config) -> Iterator[str]:
             yield f"selfplay.{key} is 1, but an advantage compares the members of a group. Use at least 2."
     if selfplay.solver == "given" and (selfplay.constructor, selfplay.reviewer) != ("questions", "none"):
         yield "selfplay.solver is given, which needs selfplay.constructor=questions and selfplay.reviewer=none."
-    if not terms and warmup_steps(config) < config.run.steps:
-        yield f"objective.terms is {list(config.objective.terms)}, but the chosen roles give samples for none of them."
     if selfplay.constructor == "decoupled" and "constructor" not in terms:
         yield "selfplay.constructor is decoupled, but objective.terms would never train it. Use frozen."
-    if config.objective.turns and not ("constructor" in terms and len(terms) > 1):
+    if phases.turns and not ("constructor" in terms and len(terms) > 1):
         yield "objective.turns is set, but the run does not train both the constructor term and another."
 
 
-def _problem_rules(config: Config) -> Iterator[str]:
-    selfplay = config.selfplay
+def _problem_rules(selfplay: SelfPlayConfig) -> Iterator[str]:
     if selfplay.task == "problem" and selfplay.constructor not in ("policy", "frozen", "decoupled"):
         yield "selfplay.task is problem, which needs selfplay.constructor to be policy, frozen or decoupled."
     lowest, highest = selfplay.agreement
@@ -124,34 +116,26 @@ def _problem_rules(config: Config) -> Iterator[str]:
         yield f"selfplay.agreement is [{lowest}, {highest}], but no number of the {selfplay.votes} votes is within it."
 
 
-def _endpoint_rules(config: Config) -> Iterator[str]:
-    teacher = config.teacher
-    for name, endpoint in (("teacher", teacher), ("constructor", config.constructor)):
-        if endpoint.url and not is_server_address(endpoint.url):
-            yield f"{name}.url must be like https://host/v1, without a password or query: see {name}.key_variable."
-        if endpoint.url and not endpoint.model:
-            yield f"{name}.url is set, but {name}.model is not."
+def _endpoint_rules(name: str, endpoint: EndpointConfig) -> Iterator[str]:
+    if endpoint.url and not is_server_address(endpoint.url):
+        yield f"{name}.url must be like https://host/v1, without a password or query: see {name}.key_variable."
+    if endpoint.url and not endpoint.model:
+        yield f"{name}.url is set, but {name}.model is not."
+
+
+def _teacher_rules(teacher: TeacherConfig, warmup_steps: int, branch_from: str) -> Iterator[str]:
     if teacher.template:
         yield from template_problems("teacher.template", teacher.template, *FIELDS["reviewer"])
-    if teacher.stage != "live" and not warmup_steps(config):
+    if teacher.stage != "live" and not warmup_steps:
         yield "A staged warm-up needs teacher.model, teacher.warmup_steps above 0, and a run that has reviews."
-    if teacher.stage == "generate" and config.run.branch_from:
+    if teacher.stage == "generate" and branch_from:
         yield "A staged warm-up plays the starting weights, so it does not go with run.branch_from."
     if teacher.stage != "live" and teacher.warmup_trains == "all":
         yield "teacher.warmup_trains is all, but a staged warm-up has only the starting weights' solutions."
 
 
 def missing_endpoints(config: Config) -> Iterator[str]:
-    """Checks the endpoints that self-play will call. `alive plan` can do without them, so these rules stand apart."""
-    teacher = config.teacher
-    reviews_in_warmup = warmup_steps(config) > 0 and teacher.stage == "live"
-    reviews_after_warmup = config.selfplay.reviewer == "teacher" and teacher.stage != "generate"
-    if not teacher.url and (reviews_in_warmup or reviews_after_warmup):
-        yield "The teacher reviews in this run, so it needs teacher.url and teacher.model."
-    for endpoint in (teacher, config.constructor):
-        yield from key_problems(endpoint)
-    if config.selfplay.constructor == "external" and not config.constructor.url:
-        yield "selfplay.constructor is external, so it needs constructor.url and constructor.model."
+    return endpoint_problems(resolve(config).endpoints())
 
 
 def endpoint_problems(endpoints: dict[str, EndpointConfig]) -> Iterator[str]:
@@ -188,11 +172,7 @@ def prompt_problems(prompts: PromptsConfig, task: str) -> Iterator[str]:
             required, optional = (), required
         yield from template_problems(f"prompts.{name}.template", role.template, required, optional)
         if isinstance(role, RoleConfig):
-            try:
-                if regex.compile(role.pattern).groups != 1:
-                    yield f"prompts.{name}.pattern is {role.pattern!r}, but it needs exactly one (group) to read."
-            except regex.error as error:
-                yield f"prompts.{name}.pattern is {role.pattern!r}, which is no regular expression: {error}."
+            yield from pattern_problems(f"prompts.{name}.pattern", role.pattern)
             yield from _example_problems(name, role)
 
 

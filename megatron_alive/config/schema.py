@@ -37,6 +37,8 @@ Gpu = Annotated[str, BeforeValidator(standard_name)]
 Term = Literal["constructor", "solver", "fcp", "distill", "sft", "sdpo"]
 Preset = Literal["wikipedia", "big-math", "webinstruct", "numinamath", "code-contests", "swe-smith"]
 CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
+# The settings of a role that make up its prompt, and are written for each other.
+WORDING = ("template", "examples", "reply_start", "pattern")
 JUDGE = Function(("answer", "target"), ("auto", "exact", "number", "letter", "formula"))
 
 

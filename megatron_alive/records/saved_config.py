@@ -13,38 +13,23 @@ from megatron_alive.base.terminal import warn
 from megatron_alive.base.version import package_versions, source_commit
 from megatron_alive.checkpoint.fingerprint import is_same_fingerprint
 from megatron_alive.config.credentials import holds_secret
-from megatron_alive.config.migration import FIRST_FORMAT, FORMAT_1, RUN_FORMAT, migrated
-from megatron_alive.config.recipes import (
-    BASE_PROMPTS,
-    WORDING,
-    flatten,
-    shipped_values,
-    stated_values,
-    with_base_prompts,
-    with_values,
+from megatron_alive.config.keys import DEFAULTS, flatten, keys_with, stated_values, with_values
+from megatron_alive.config.migration import (
+    FIRST_FORMAT,
+    FIRST_ORDER,
+    RUN_FORMAT,
+    kept_from_format_1,
+    migrated,
+    was_stored_as,
 )
-from megatron_alive.config.schema import USUAL_TEMPERATURE, Config, SourceConfig
+from megatron_alive.config.recipes import BASE_PROMPTS, shipped_values, with_base_prompts
+from megatron_alive.config.schema import Config
+from megatron_alive.config.traits import Trait
 from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.index import VERSION as READING
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.parent import Parent
 
-# These do not change what a run learns, so they may differ when it resumes. Fingerprints stand in for the inputs.
-FREE_SETTINGS = (
-    "model.path", "constructor.path", "constructor.servers", "teacher.stage", "parallel.", "rollout.", "checkpoint.",
-    "plan.", "actor.row_tokens", "actor.recompute", "actor.kernels", "actor.timeout_seconds", "optimizer.offload",
-    "optimizer.max_skipped_updates", "run.dir", "run.steps", "run.episodes_kept", "run.record_samples",
-    "actor.compile", "actor.dispatcher", "actor.overlap_communication", "run.profile_steps",
-    "run.accept_changes", "run.tokens", "run.tensorboard", "run.wandb",
-    "eval.every", "eval.benchmarks", "eval.base", "eval.stop_on_decline", "run.patience", "run.function_seconds",
-    *(f"data.{key}" for key in ("path", "sources", "cache", *SourceConfig.READING)),
-    *(
-        f"{endpoint}.{key}"
-        for endpoint in ("teacher", "constructor")
-        for key in ("url", "key_variable", "max_requests", "timeout_seconds", "patience_seconds", "max_total_tokens")
-    ),
-)  # fmt: skip
-AUTO_STYLE = "prompts.style", "auto"
 FINGERPRINTS = "written_by.fingerprints."
 # With a benchmark's name after it, this names the fingerprint of its questions.
 BENCHMARK = "benchmark "
@@ -65,28 +50,31 @@ def write_config(folder: RunFolder, config: Config, fingerprints: dict[str, str]
         candidates = (folder.earlier_config(folder.saved_step(), number) for number in count(1))
         earlier = next(path for path in candidates if not path.exists())
         write_atomically(earlier, folder.config.read_bytes())
-    config = config.changed("run", accept_changes=False)  # It holds for one command, and this file is a recipe too.
+    saved = _settings_of_begun_run(folder)
+    if (_settings_of_begun_run(parent.run) if parent and parent.run else saved).get(FIRST_ORDER):
+        warn(
+            f"{folder.path} goes on from a run of the first release. It holds out the same documents, but chunks of "
+            "under five words are now joined to their neighbours, and records that share a held-out passage are left "
+            "out, so its order and its held-out masks may differ from here on."
+        )
     # A benchmark that is left out now has its scores in the folder still, and may come back.
-    benchmarks = _saved_fingerprints(_settings_of_begun_run(folder)).items()
-    fingerprints = {name: value for name, value in benchmarks if name.startswith(BENCHMARK)} | fingerprints
-    provenance: dict[str, Any] = {
+    benchmarks = {name: value for name, value in _saved_fingerprints(saved).items() if name.startswith(BENCHMARK)}
+    provenance = {
         "packages": package_versions(),
         "commit": source_commit(),
-        "fingerprints": fingerprints,
+        "fingerprints": benchmarks | fingerprints,
+        "reading": READING,
+        **_origin(saved, parent),
     }
-    provenance |= {"reading": READING} | _origin(folder, parent)
-    content = {"format_version": RUN_FORMAT, "written_by": provenance, **_resolved(config)}
+    content = {"format_version": RUN_FORMAT, "written_by": provenance, **_as_stored(config)}
     write_atomically(folder.config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
 
 
-def _origin(folder: RunFolder, parent: Parent | None) -> dict[str, Any]:
+def _origin(saved: dict[str, Any], parent: Parent | None) -> dict[str, Any]:
     """Returns what is settled when a run starts, and holds for all of it."""
     if parent:
-        source = parent.run.path if parent.run else parent.checkpoint
-        legacy_order = bool(parent.run and has_legacy_order(parent.run))
-        return {"legacy_order": legacy_order, "parent": {"run": str(source), "step": parent.step}}
-    origin: dict[str, Any] = {"legacy_order": has_legacy_order(folder)}
-    saved = _settings_of_begun_run(folder)
+        return {"parent": {"run": str(parent.run.path if parent.run else parent.checkpoint), "step": parent.step}}
+    origin = {}
     if FIRST_FORMAT in saved:
         origin[FIRST_FORMAT.removeprefix("written_by.")] = saved[FIRST_FORMAT]
     if "written_by.parent.run" in saved:
@@ -127,12 +115,7 @@ def as_it_began(config: Config, folder: RunFolder) -> Config:
     stated, shipped, gpu_recipe = stated_values(config), base_prompts, shipped_values("gpu")
     if stated.get("eval.heldout_share") == gpu_recipe["eval.heldout_share"]:  # The command has a GPU recipe.
         shipped = shipped | gpu_recipe
-    defaults = flatten(Config().model_dump(mode="json"))
-    kept = {}
-    for key in (*FORMAT_1, *(key for key in defaults if key.endswith(WORDING) and key.startswith("prompts."))):
-        is_the_users = key in stated and stated[key] != shipped.get(key) and (key, stated[key]) != AUTO_STYLE
-        if not is_the_users:
-            kept[key] = saved.get(key, defaults[key])
+    kept = kept_from_format_1(saved, stated, shipped)
     if overruled := [key for key in kept if key in stated and stated[key] != kept[key]]:
         warn(f"{folder.path} keeps what it began with for {', '.join(overruled)}. To change those, branch it.")
     return with_values(config, kept)
@@ -150,17 +133,19 @@ def find_changes(folder: RunFolder, config: Config, fingerprints: dict[str, str]
     for name, fingerprint in fingerprints.items():
         is_added = name.startswith(BENCHMARK) and name not in began_with
         if not (is_added or is_same_fingerprint(began_with.get(name, ""), fingerprint)):
-            changes.append(Change(name, f"The {name} is not the one that the run began with."))
+            message = f"The {name} is not the one that the run began with."
+            if name == "corpus" and saved.get("written_by.reading") != READING:
+                message += " This release reads some files differently, which may be the only cause."
+            changes.append(Change(name, message))
     compared = began_with.keys() & fingerprints.keys()
-    defaults = flatten(Config().model_dump(mode="json"))  # for settings that are newer than the run
-    for key, value in flatten(_resolved(config)).items():
-        before = saved.get(key, defaults[key])
+    free = set(keys_with(Trait.FREE))
+    if config.optimizer.schedule != "constant":
+        free.remove("run.steps")  # It shapes the schedule.
+    for key, value in flatten(_as_stored(config)).items():
+        before = saved.get(key, DEFAULTS[key])  # A setting may be newer than the run.
         if key == "eval.data":  # A file whose questions have been compared may have moved.
             before = {name: path for name, path in before.items() if BENCHMARK + name not in compared}
-        if _means_the_same(key, before, value):
-            continue
-        shapes_the_schedule = key == "run.steps" and config.optimizer.schedule != "constant"
-        if key.startswith(FREE_SETTINGS) and not shapes_the_schedule:
+        if key in free or _means_the_same(key, before, value):
             continue
         is_too_long_to_show = "template" in key or "examples" in key
         if is_too_long_to_show or holds_secret(key, before):
@@ -177,20 +162,18 @@ def _saved_fingerprints(saved: dict[str, Any]) -> dict[str, str]:
 def _means_the_same(key: str, before: Any, now: Any) -> bool:
     if before == now:
         return True
-    if key in ("teacher.temperature", "constructor.temperature"):
-        return now is None and before == USUAL_TEMPERATURE  # The first release saved this where it was not given.
     if key == "run.branch_from":
         return not now  # A branch that has started no longer needs it.
     if key in ("eval.data", "eval.custom"):
         return all(now.get(name) == value for name, value in before.items())  # A benchmark may be added.
-    # A job of the first release saved a plugin under the name of its copy.
-    return isinstance(now, str) and before == f"plugin_{key.rpartition('.')[2]}.py:{now.rpartition(':')[2]}"
+    return was_stored_as(key, before, now)
 
 
-def _resolved(config: Config) -> dict[str, Any]:
+def _as_stored(config: Config) -> dict[str, Any]:
     """Returns the settings, with the values that depend on others or on the working directory spelled out."""
     settings = config.model_dump(mode="json")
     settings["objective"]["clip_low"], settings["objective"]["clip_high"] = config.objective.clips
+    settings["run"]["accept_changes"] = False  # It holds for one command, and this file is a recipe too.
     for key in ("replay", "branch_from"):
         if path := settings["run"][key]:
             settings["run"][key] = str(RunFolder(path).path)

@@ -6,7 +6,6 @@ import pytest
 
 from megatron_alive import load_config
 from megatron_alive.base.errors import UserError
-from megatron_alive.config.phases import warmup_steps
 from megatron_alive.config.schema import OptimizerConfig
 from megatron_alive.selfplay.parsing import read_last
 from tests.support.configs import EXPERIMENTS, GPU_RECIPES
@@ -65,7 +64,10 @@ def test_text_stays_text(text):
         ("optimizer.learning_rate=1", "Did you mean optimizer.lr?"),
         ("optimizer.lr=-1", "optimizer.lr is -1: it should be greater than or equal to 0"),
         ("optimizer.lr=.nan", "finite"),
-        ("objective.algorithm=ppo", "'grpo' or 'gspo'"),
+        ("objective.algorithm=ppo", "'grpo', 'gspo' or 'cispo'"),
+        ("objective.loss=mine.py", "should be module:function or FILE:FUNCTION."),
+        ("eval.masks_by=words", "or one of: random."),
+        ("selfplay.top_p=0", "greater than 0"),
         ("selfplay.solutions_per_task=1", "Use at least 2"),
         ("objective.updates_per_step=3", "does not divide selfplay.documents_per_step"),
         ("prompts.solver.template={query} {target}", "uses {target}"),
@@ -100,15 +102,6 @@ def test_the_rate_warms_up_and_then_follows_its_schedule():
 def test_the_reference_is_the_one_that_the_code_generates():
     generated = subprocess.check_output([sys.executable, ROOT / "tools" / "config_reference.py"], text=True)
     assert (ROOT / "docs" / "configuration.md").read_text() == generated, "Run `make docs`."
-
-
-@pytest.mark.parametrize(
-    ("recipe", "steps"),
-    [("gpu", 256), ("external", 256), ("fcp", 0), ("only-solver", 0), ("no-reviewer", 0), ("sft", 0)],
-)
-def test_which_recipes_warm_up_when_there_is_a_teacher(recipe, steps):
-    assert warmup_steps(load_config("model.path=m", recipe, "teacher.model=t")) == steps
-    assert warmup_steps(load_config("model.path=m", recipe)) == 0
 
 
 def test_the_recipe_for_verls_files_reads_both_forms_of_answer():

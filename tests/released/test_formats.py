@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from megatron_alive import load_config
+from megatron_alive.config.keys import with_values
 from megatron_alive.driver.preflight import preflight, settled
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import as_it_began, find_changes, write_config
@@ -62,14 +63,18 @@ def test_it_resumes_on_the_same_documents_and_seeds_with_its_optimizer(alive, mo
     assert alive("convert", "verify", RUN / "snapshots/step_000003", "after_step_3", "--tolerance", 1e-5)[0] == 0
 
 
-@pytest.mark.parametrize("fixture", ["format_1"], indirect=True)
-def test_it_keeps_its_order_of_documents_when_its_config_is_rewritten():
+def test_a_run_of_the_first_release_is_told_once_that_its_order_may_change(fixture, capsys):
     config = load_config("recipe.yaml", NO_TEACHER)
-    for folder, expected in ((RunFolder(RUN), True), (RunFolder("new"), False)):
-        folder.checkpoints.mkdir(parents=True, exist_ok=True)
-        write_config(folder, config, {})
-        (folder.checkpoints / "step_000002").mkdir(exist_ok=True)
-        assert preflight(config.changed("run", dir=str(folder.path))).corpus._legacy_order is expected
+    for _ in range(2):
+        write_config(RunFolder(RUN), config, {})
+    assert capsys.readouterr().err.count("its order and its held-out masks may differ") == (fixture.name == "format_1")
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_if_it_shared_its_gpus_it_is_colocated_unless_it_lags(staleness):
+    saved = (RUN / "config.yaml").read_text().replace("shared_gpus: false", "shared_gpus: true")
+    (RUN / "config.yaml").write_text(saved.replace("max_staleness: 1", f"max_staleness: {staleness}"))
+    assert load_config("run/config.yaml").rollout.colocate is (staleness == 0)
 
 
 @pytest.mark.parametrize("fixture", FORMAT_1, indirect=True)
@@ -120,9 +125,9 @@ def test_a_plugin_that_its_job_renamed_and_an_added_benchmark_are_no_changes():
     saved = (RUN / "config.yaml").read_text()
     (RUN / "config.yaml").write_text(saved.replace("matcher: exact", "matcher: plugin_matcher.py:same"))
     config = load_config(str(RUN / "config.yaml"), "selfplay.matcher=mine.py:same")
-    config = config.changed("eval", data=config.eval.data | {"mine": "mine.jsonl"})
+    config = with_values(config, {"eval.data": config.eval.data | {"mine": "mine.jsonl"}})
     assert not find_changes(RunFolder(RUN), config, {})
-    changed = config.changed("selfplay", matcher="mine.py:other").changed("eval", data={"gsm8k": "other.jsonl"})
+    changed = with_values(config, {"selfplay.matcher": "mine.py:other", "eval.data": {"gsm8k": "other.jsonl"}})
     assert {change.key for change in find_changes(RunFolder(RUN), changed, {})} == {"selfplay.matcher", "eval.data"}
 
 

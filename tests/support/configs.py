@@ -35,6 +35,6 @@ MODELS["HuggingFaceTB/SmolLM2-135M"] = MODELS["HuggingFaceTB/SmolLM2-135M-Instru
 
 
 EXPERIMENTS = [name for name, path in shipped_recipes().items() if path.parent.name == "experiments"]
-RECIPES = [name for name, path in shipped_recipes().items() if path.parent.name == "conf"]
+RECIPES = [name for name, path in shipped_recipes().items() if path.parent.name in ("conf", "models", "hardware")]
 CPU_RECIPES = ["quickstart", "equations", "granite-1b-a400m"]
-GPU_RECIPES = [recipe for recipe in RECIPES if recipe not in ("gpu", *CPU_RECIPES)]
+GPU_RECIPES = [recipe for recipe in RECIPES if recipe not in CPU_RECIPES]

@@ -12,7 +12,6 @@ prompts:
   reviewer: {max_tokens: 512}
 actor:
   row_tokens: 3072
-rollout: {memory_share: 0.28}
 run:
   dir: runs/1x24gb
 plan:

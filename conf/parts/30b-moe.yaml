@@ -1,10 +1,6 @@
-# Qwen3-30B-A3B-Base with GSPO, on 32 GPUs of 96 GB: 16 for the actor and 16 for rollouts.
+# How both Qwen3-30B-A3B models train: with GSPO, on 32 GPUs of 96 GB, 16 for the actor and 16 for rollouts.
 # Each expert-parallel group stays within one node. That it fits is traced with Transformer Engine's layers.
-inherits: [gpu, base-prompts]
-model:
-  path: Qwen/Qwen3-30B-A3B-Base
-prompts:
-  style: plain
+inherits: gpu
 objective:
   algorithm: gspo
   clip_low: 3.0e-4
@@ -15,7 +11,5 @@ actor:
   kernels: transformer_engine   # Set `auto` to allow torch's kernels too.
   row_tokens: 16384
 rollout: {servers: 8, tensor: 2}
-run:
-  dir: runs/qwen3-30b-a3b-base
 plan:
   gpu: h20

@@ -1,0 +1,8 @@
+# Qwen3-30B-A3B-Base with GSPO, on 32 GPUs of 96 GB.
+inherits: [30b-moe, base-prompts]
+model:
+  path: Qwen/Qwen3-30B-A3B-Base
+prompts:
+  style: plain
+run:
+  dir: runs/qwen3-30b-a3b-base

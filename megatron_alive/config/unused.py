@@ -1,0 +1,177 @@
+"""Knows which settings have no effect on a run, given its other settings, and why."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import filter as matching
+from typing import Any
+
+from megatron_alive.base.terminal import warn
+from megatron_alive.config.benchmarks import HELD_OUT, samples_for
+from megatron_alive.config.keys import DEFAULTS, SETTINGS
+from megatron_alive.config.schema import (
+    ActorConfig,
+    Config,
+    EndpointConfig,
+    EvalConfig,
+    ObjectiveConfig,
+    PromptsConfig,
+    SelfPlayConfig,
+    SourceConfig,
+)
+from megatron_alive.config.variants import ExternalModel, Phases, Replay, Resolved, ServedModel, resolve
+
+# Why some settings have no effect, and which.
+Cause = tuple[str, list[str]]
+
+
+def unused_lines(causes: Iterable[Cause], given: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for each cause that leaves some of the given values without effect.
+
+    A value that is the default, or that turns something off, asks for nothing.
+    """
+    asked = {key for key, value in given.items() if value and value != DEFAULTS[key]}
+    for reason, keys in causes:
+        if unused := [key for key in keys if key in asked]:
+            yield _line(unused, reason)
+            asked -= set(unused)
+
+
+def warn_of_router_settings(actor: ActorConfig, objective: ObjectiveConfig) -> None:
+    """Warns of the settings that a dense model has no use for. Only its config.json tells that it is one."""
+    values = {
+        "actor.freeze_router": actor.freeze_router,
+        "actor.replay_routing": actor.replay_routing,
+        "objective.load_balancing": objective.load_balancing,
+    }
+    if unused := [key for key, value in values.items() if value]:
+        warn(_line(unused, "the model is dense"))
+
+
+def _line(keys: list[str], reason: str) -> str:
+    named = "A part of objective.terms" if keys == ["objective.terms"] else ", ".join(keys)
+    return f"{named} {'has' if len(keys) == 1 else 'have'} no effect, since {reason}."
+
+
+def _keys(*patterns: str) -> list[str]:
+    return [key for pattern in patterns for key in matching(SETTINGS, pattern)]
+
+
+def unused_settings(config: Config) -> Iterator[Cause]:
+    """Yields each cause with the settings that it leaves unused, whether or not they are set. The broadest is first."""
+    resolved, selfplay, actor = resolve(config), config.selfplay, config.actor
+    reading = [f"data.{name}" for name in SourceConfig.model_fields]
+    if isinstance(resolved.batches, Replay):
+        played = _keys("data.*", "selfplay.*", "prompts.*", "eval.*", "teacher.*", "rollout.*")
+        trained = ("selfplay.constructor", "selfplay.temperature", "selfplay.top_p")
+        yield "a replay plays and scores nothing", [key for key in played if key not in trained]
+    if not config.reads_corpus:
+        yield "the run reads no corpus", [*reading, "data.sources", "data.cache", "eval.heldout_documents"]
+    if config.data.sources:
+        yield "each of data.sources has its own", reading
+    if not config.generates:
+        yield "the run generates nothing", _keys("rollout.*")
+    if not any(model.servers for model in resolved.models):
+        started = ["rollout.python", "rollout.memory_share", "rollout.cpu_cache_gb", "rollout.arguments"]
+        yield "the run starts no server", started
+    for section, urls in (("rollout", config.rollout.urls), ("constructor", config.constructor.urls)):
+        if urls:
+            yield f"{section}.urls names servers that are running", [f"{section}.servers"]
+    yield from _of_constructor(selfplay, resolved)
+    yield from _of_reviews(resolved.phases)
+    yield from _of_prompts(config.prompts, selfplay)
+    yield from _of_evaluation(config.eval, config.holds_out, list(resolved.benchmarks))
+    yield from _of_objective(config.objective, resolved.phases)
+    if "fcp" not in resolved.phases.terms and not (selfplay.feedback or config.eval.feedback):
+        yield "nothing is played or trained under a critique", _keys("prompts.fcp.*")
+    if not config.lora.rank:
+        yield "lora.rank is 0", ["lora.alpha", "lora.targets"]
+    else:
+        yield "LoRA's gradients are summed after the backward pass", ["actor.overlap_communication"]
+    if config.parallel.expert == 1:
+        yield "parallel.expert is 1", ["actor.dispatcher"]
+    if actor.replay_routing is True and config.objective.updates_per_step == 1:
+        yield "objective.updates_per_step is 1", ["actor.replay_routing"]
+
+
+def _of_constructor(selfplay: SelfPlayConfig, resolved: Resolved) -> Iterator[Cause]:
+    chosen = f"selfplay.constructor is {selfplay.constructor}"
+    is_model = isinstance(resolved.constructor, ServedModel | ExternalModel)
+    if len(resolved.models) == 1:
+        yield chosen, ["constructor.path", "constructor.servers", "constructor.urls"]
+    if not isinstance(resolved.constructor, ExternalModel):
+        yield chosen, [f"constructor.{name}" for name in EndpointConfig.model_fields]
+    if not is_model:
+        yield chosen, _keys("prompts.constructor.*")
+    if selfplay.cuts_documents:
+        yield chosen, ["prompts.question"]
+    else:
+        yield chosen, ["selfplay.max_occurrences"]
+    if selfplay.task == "span":
+        yield "selfplay.task is span", ["selfplay.votes", "selfplay.agreement"]
+    else:
+        yield "selfplay.task is problem", ["selfplay.max_occurrences", "selfplay.random_words"]
+    if selfplay.constructor != "random" and not (is_model and selfplay.replace_repeats):
+        yield "no task hides a random span", ["selfplay.random_words"]
+
+
+def _of_reviews(phases: Phases) -> Iterator[Cause]:
+    if phases.reviewer == "none":
+        reviews = "selfplay.*reviews", "selfplay.score_weight_*", "selfplay.long_target_tokens", "prompts.reviewer.*"
+        yield "selfplay.reviewer is none", _keys(*reviews, "teacher.*")
+    if not phases.has_teacher:
+        yield "no teacher reviews, which takes teacher.model and a warm-up or selfplay.reviewer", _keys("teacher.*")
+    if not phases.warmup_steps:
+        yield "the run has no warm-up", ["teacher.warmup_trains"]
+
+
+def _of_prompts(prompts: PromptsConfig, selfplay: SelfPlayConfig) -> Iterator[Cause]:
+    if prompts.style == "chat":
+        yield "prompts.style is chat", ["prompts.plain_format", *_keys("prompts.*.stop")]
+    if prompts.style == "plain":
+        yield "prompts.style is plain", ["prompts.thinking"]
+    if prompts.fcp.feedback_first:
+        yield "prompts.fcp.feedback_first is true", ["prompts.fcp.template"]
+    if selfplay.solver == "policy":
+        yield "selfplay.solver is policy", ["prompts.given_solution"]
+
+
+def _of_evaluation(settings: EvalConfig, holds_out: bool, benchmarks: list[str]) -> Iterator[Cause]:
+    if not (holds_out or benchmarks):
+        yield "the run scores nothing: see eval.heldout_documents and eval.benchmarks", _keys("eval.*")
+    if not holds_out:
+        yield "no documents are held out", _keys("eval.heldout_share", "eval.mask*")
+    if not benchmarks:
+        yield "eval.benchmarks is empty", ["eval.data", "eval.custom", "eval.limit", "eval.max_tokens"]
+    if settings.masks_by != "random":
+        yield "eval.masks_by chooses the spans", ["eval.mask_words"]
+    if not any(settings.temperature_for(samples_for(settings, name)) for name in (HELD_OUT, *benchmarks)):
+        yield "evaluation is greedy: see eval.temperature", ["eval.top_p"]
+    yield "only `alive eval` compares two models", ["eval.base"]
+
+
+def _of_objective(objective: ObjectiveConfig, phases: Phases) -> Iterator[Cause]:
+    trained = phases.terms | phases.warmup_terms if phases.warmup_steps else phases.terms
+    of_term = {
+        "constructor": ["objective.constructor_kl", "selfplay.constructor_reward", "selfplay.repeat_penalty"],
+        "solver": ["objective.solver_kl", "objective.drop_unsolved", "selfplay.solver_reward"],
+        "fcp": ["objective.fcp_weight"],
+        "distill": ["objective.distill_weight"],
+    }
+    for term, keys in of_term.items():
+        if term not in trained:
+            yield f"the {term} term does not train", keys
+    if idle := [term for term in objective.terms if term not in phases.terms]:
+        yield f"the chosen roles give no samples for {' or '.join(idle)}", ["objective.terms"]
+    clips = ["objective.clip_low", "objective.clip_high"]
+    if not trained & {"constructor", "solver"}:
+        surrogate = "objective.algorithm", "objective.loss", "objective.entropy_bonus", "objective.*_band"
+        yield "no policy term trains", _keys(*surrogate, *clips, "objective.shuffle_advantages")
+    if objective.loss:
+        yield "objective.loss replaces the surrogate", ["objective.algorithm", *clips]
+    if objective.updates_per_step == 1:
+        yield "objective.updates_per_step is 1, and so is every probability ratio", clips
+    if not objective.has_kl:
+        yield "there is no KL penalty", ["objective.kl_cap"]
+    if not objective.has_slow_copy:
+        yield "no term has a slow copy", _keys("objective.slow_rate", "prompts.*_hint")
+    if not objective.filter_groups:
+        yield "objective.filter_groups is false", ["objective.max_rounds"]
