@@ -13,7 +13,7 @@ from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_lines
 from megatron_alive.checkpoint.fingerprint import is_same_fingerprint
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import EvalConfig, ModelConfig, RolloutConfig
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.evaluation.prompting import INSTRUCTION
 
@@ -24,23 +24,23 @@ ADDED_IN_FORMAT_2 = ("float32_head", "server")
 Key = dict[str, Any]
 
 
-def usual_protocol(config: Config, is_chat: bool) -> dict[str, Any]:
+def usual_protocol(settings: EvalConfig, thinking: bool | None, is_chat: bool) -> dict[str, Any]:
     """Returns how questions are asked, unless an eval set departs from it."""
-    samples = config.eval.samples or 1
+    samples = settings.samples or 1
     return {
         "prompt": f"zero-shot, {'chat' if is_chat else 'plain'}: {INSTRUCTION.format('…')}",
-        "thinking": config.prompts.thinking,
-        "temperature": config.eval.temperature_for(samples),
-        **({"top_p": config.eval.top_p} if config.eval.top_p < 1 else {}),  # A key without it means 1.
+        "thinking": thinking,
+        "temperature": settings.temperature_for(samples),
+        **({"top_p": settings.top_p} if settings.top_p < 1 else {}),  # A key without it means 1.
         "samples": samples,
-        "max_tokens": config.eval.max_tokens,
+        "max_tokens": settings.max_tokens,
     }
 
 
-def own_serving(config: Config) -> dict[str, Any]:
+def own_serving(model: ModelConfig, rollout: RolloutConfig) -> dict[str, Any]:
     """Returns what, beside the model, shapes the outputs of a server that is started with these settings."""
-    server = digest([config.rollout.arguments]) if config.rollout.arguments else None
-    return {"dtype": config.model.dtype, "float32_head": config.model.float32_head, "server": server}
+    server = digest([rollout.arguments]) if rollout.arguments else None
+    return {"dtype": model.dtype, "float32_head": model.float32_head, "server": server}
 
 
 def digest(values: Iterable[object]) -> str:
@@ -106,3 +106,15 @@ def _migrated(saved: Key, present: Key) -> Key:
     if " " in saved["model"]:  # It is a running server, for which the command's own dtype was stored.
         unknown.append("dtype")
     return saved | {"format_version": KEY_FORMAT} | {name: present.get(name) for name in unknown}
+
+
+# UNTIL THE CALLERS MOVE
+_usual, _own = usual_protocol, own_serving
+
+
+def usual_protocol(*a):  # type: ignore  # noqa
+    return _usual(*a) if len(a) == 3 else _usual(a[0].eval, a[0].prompts.thinking, a[1])
+
+
+def own_serving(*a):  # type: ignore  # noqa
+    return _own(*a) if len(a) == 2 else _own(a[0].model, a[0].rollout)

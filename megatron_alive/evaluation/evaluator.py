@@ -1,28 +1,22 @@
 """Has a model answer an evaluation set. Every answer goes to a file as it comes, and is not asked for again."""
 
-import inspect
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 from tqdm import tqdm
 
 from megatron_alive.base.atomic import write_atomically
-from megatron_alive.base.intervals import accuracy
 from megatron_alive.base.json_files import encode_lines, read_lines
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import gather_all, run_with_checks
 from megatron_alive.evaluation.eval_set import EvalSet, Question
+from megatron_alive.evaluation.results import Answer
 from megatron_alive.objective.samples import Ids
 from megatron_alive.rollout.client import CompletionsClient, requests_per_server
 from megatron_alive.rollout.request import Affinity, Request
 from megatron_alive.rollout.servers import ServerPool
 from megatron_alive.selfplay.sampler import request_seed
 from megatron_alive.text.tokenizer import Tokenizer
-
-Answer = dict[str, Any]
 
 
 class Evaluator:
@@ -99,9 +93,6 @@ class Evaluator:
             cut_off = completion.cut_off
             tokens = len(completion.ids)
         answer = eval_set.read(output, cut_off)
-        verdict = False if answer is None else eval_set.judge(answer, question)
-        if inspect.isawaitable(verdict):
-            verdict = await verdict
         return {
             "id": question.id,
             "sample": sample,
@@ -110,32 +101,12 @@ class Evaluator:
             "references": question.references,
             "output": output,
             "answer": answer,
-            "correct": bool(verdict),
+            "correct": answer is not None and await eval_set.judge(answer, question),
             "cut_off": cut_off,
             "too_long": room <= 0,
             "tokens": tokens,
         }
 
 
-def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
-    """Returns the accuracy with its 95% interval, and how often an answer failed in each way."""
-    mean, low, high = accuracy([answer["correct"] for answer in answers], [answer["group"] for answer in answers])
-    questions = len(question_scores(answers))
-    return {
-        "accuracy": mean,
-        "low": low,
-        "high": high,
-        "questions": questions,
-        "samples": len(answers) // questions,
-        "cut_off": fmean(answer["cut_off"] for answer in answers),
-        "too_long": fmean(answer["too_long"] for answer in answers),
-        "unanswered": fmean(answer["answer"] is None for answer in answers),
-    }
-
-
-def question_scores(answers: Sequence[Answer]) -> list[float]:
-    """Returns the fraction of each question's samples that are right, in the order of the questions' ids."""
-    verdicts = defaultdict(list)
-    for answer in answers:
-        verdicts[answer["id"]].append(answer["correct"])
-    return [fmean(verdicts[question]) for question in sorted(verdicts)]
+# UNTIL THE CALLERS MOVE
+from megatron_alive.evaluation.results import summarise  # noqa

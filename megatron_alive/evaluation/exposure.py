@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_alive.checkpoint.manifest import DamagedCheckpoint, read_manifest
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import DataConfig, EvalConfig
 from megatron_alive.corpus.stream import Corpus, mark_of
 from megatron_alive.records.drawn import Drawn
 from megatron_alive.records.folder import RunFolder, origins_of, step_name
@@ -36,6 +36,15 @@ class Training:
     documents: int | None = None
 
 
+@dataclass(frozen=True)
+class _Scored:
+    """The corpus whose held-out documents are scored, and the settings that chose those."""
+
+    corpus: Corpus
+    data: DataConfig
+    settings: EvalConfig
+
+
 NO_RUN = Exposure(None, f"{_UNKNOWN} it is not a run's export, checkpoint or snapshot.")
 
 
@@ -48,12 +57,12 @@ def run_around(model: str | Path) -> RunFolder | None:
     return next((run for run in runs if run.config.is_file() and run.metrics.is_file()), None)
 
 
-def exposure(weights: Path, config: Config, corpus: Corpus) -> Exposure:
+def exposure(weights: Path, corpus: Corpus, data: DataConfig, settings: EvalConfig) -> Exposure:
     """Compares the corpus's held-out documents with what the weights' run, and the runs before it, trained on."""
     training = _training_of(weights)
     if training is None:
         return NO_RUN
-    doubts = list(_doubts(training, config, corpus, visited=frozenset()))
+    doubts = list(_doubts(training, _Scored(corpus, data, settings), visited=frozenset()))
     held_out = Exposure(True, f"These documents were held out of the run in {training.run.path}.")
     return next((doubt for doubt in doubts if doubt.held_out is False), doubts[-1] if doubts else held_out)
 
@@ -71,9 +80,9 @@ def _training_of(weights: Path) -> Training | None:
     return Training(run)
 
 
-def _doubts(training: Training, config: Config, corpus: Corpus, visited: frozenset[Path]) -> Iterator[Exposure]:
+def _doubts(training: Training, scored: _Scored, visited: frozenset[Path]) -> Iterator[Exposure]:
     """Yields each reason for which the documents were not, or may not have been, held out."""
-    run = training.run
+    run, corpus = training.run, scored.corpus
     if run.path in visited:
         return
     visited |= {run.path}
@@ -81,9 +90,9 @@ def _doubts(training: Training, config: Config, corpus: Corpus, visited: frozens
         if saved.get("run.replay"):
             yield Exposure(None, f"{_UNKNOWN} {run.path} replayed the samples of {saved['run.replay']}.")
             if recording := run_around(saved["run.replay"]):
-                yield from _certain(_doubts(Training(recording), config, corpus, visited))
+                yield from _certain(_doubts(Training(recording), scored, visited))
         elif saved.get("written_by.fingerprints.corpus") == corpus.fingerprint:
-            yield from _doubts_by_settings(run, steps, saved, config, corpus)
+            yield from _doubts_by_settings(run, steps, saved, scored)
         else:
             yield from _doubts_by_content(training, corpus, "had another corpus, or read or mixed it in another way")
 
@@ -92,12 +101,12 @@ def _doubts(training: Training, config: Config, corpus: Corpus, visited: frozens
         if parent := run_around(name):
             step = latest["written_by.parent.step"]
             known = _training_of(parent.checkpoints / step_name(step))
-            yield from _doubts(Training(parent, step, known.documents if known else None), config, corpus, visited)
+            yield from _doubts(Training(parent, step, known.documents if known else None), scored, visited)
         else:
             yield from _doubts_by_content(training, corpus, f"branched from {name}, whose run is not here")
     # Nothing is known of most starting models, so only what is certain counts against one.
     elif start := _training_of(Path(latest.get("model.path", "")).expanduser().resolve()):
-        yield from _certain(_doubts(start, config, corpus, visited))
+        yield from _certain(_doubts(start, scored, visited))
 
 
 def _certain(doubts: Iterator[Exposure]) -> Iterator[Exposure]:
@@ -117,19 +126,18 @@ def _settings_trained_with(training: Training) -> Iterator[tuple[range, dict[str
     yield range(trained, sys.maxsize), read_saved_settings(training.run)
 
 
-def _doubts_by_settings(
-    run: RunFolder, steps: range, saved: dict[str, Any], config: Config, corpus: Corpus
-) -> Iterator[Exposure]:
+def _doubts_by_settings(run: RunFolder, steps: range, saved: dict[str, Any], scored: _Scored) -> Iterator[Exposure]:
     """Judges a run on this same corpus. A document that it did not set aside counts, whether it was drawn or not."""
+    corpus, settings = scored.corpus, scored.settings
     number, share = saved["eval.heldout_documents"], saved["eval.heldout_share"]
-    if (number, share) == (config.eval.heldout_documents, config.eval.heldout_share):
+    if (number, share) == (settings.heldout_documents, settings.heldout_share):
         # The run found this out from an earlier one, which may be gone by now.
         if any(line["name"] == TRAINED_ON and line["step"] in steps for line in run.read_evaluations()):
             yield Exposure(False, f"These documents were NOT held out of the weights that {run.path} began with.")
         return
     kept_out = set()
     if number:  # Which documents are held out does not depend on how they are cut into chunks.
-        theirs = Corpus(config.data, lambda _text: [], seed=0, held_out=number, held_out_share=share)
+        theirs = Corpus(scored.data, lambda _text: [], seed=0, held_out=number, held_out_share=share)
         kept_out = {piece.text for document in theirs.held_out for piece in document}
     if exposed := sum(any(piece.text not in kept_out for piece in document) for document in corpus.held_out):
         yield _not_held_out(exposed, corpus, run, f"trained with eval.heldout_documents={number}")
@@ -152,3 +160,11 @@ def _not_held_out(exposed: int, corpus: Corpus, run: RunFolder, cause: str) -> E
         f"{exposed} of these {len(corpus.held_out)} documents were NOT held out of the run in {run.path}, which "
         f"{cause}. The score may reflect what it memorised.",
     )
+
+
+# UNTIL THE CALLERS MOVE
+_new = exposure
+
+
+def exposure(*a):  # type: ignore  # noqa
+    return _new(*a) if len(a) == 4 else _new(a[0], a[2], a[1].data, a[1].eval)

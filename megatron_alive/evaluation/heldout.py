@@ -1,6 +1,7 @@
 """Fixed masks in documents that training never sees. Unlike the constructor's tasks, they do not move."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.plugins import load_plugin
 from megatron_alive.base.seeds import derive_seed
 from megatron_alive.config.benchmarks import HELD_OUT
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import Config, EvalConfig, SelfPlayConfig
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.evaluation.eval_set import EvalSet, Question
 from megatron_alive.evaluation.judges import judge_identity
@@ -33,42 +34,41 @@ class FixedTask:
     is_maths: bool
 
 
-def heldout_eval_set(config: Config, corpus: Corpus, prompts: Prompts) -> EvalSet:
-    """Chooses the masks, and builds their eval set for one model."""
-    return masks_eval_set(config, choose_masks(config, corpus), prompts)
-
-
 def choose_masks(config: Config, corpus: Corpus) -> list[FixedTask]:
     """Returns the masks, which depend on the corpus and on the `eval` settings, and not on the run's seed."""
-    tasks = asyncio.run(_fixed_tasks(config, corpus))
+    selfplay, wanted = config.selfplay, config.eval.masks_per_document
+    if not selfplay.cuts_documents:
+        construct = constructors.fixed_question(config.prompts.question)
+    elif config.eval.masks_by == "random":
+        construct = constructors.programmed(constructors.random_span(config.eval.mask_words))
+    else:
+        construct = constructors.programmed(load_plugin(config.eval.masks_by))
+    tasks = asyncio.run(_fixed_tasks(corpus, construct, selfplay, wanted))
     if not tasks:
         raise UserError("The held-out documents gave no valid mask. Check eval.masks_by, or hold out more.")
     return tasks
 
 
-def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> EvalSet:
+def masks_eval_set(tasks: list[FixedTask], prompts: Prompts, matcher: str, settings: EvalConfig) -> EvalSet:
     """Builds an eval set that uses the solver's own prompt and matcher."""
     solver = prompts.config.solver
-    matcher = load_matcher(config.selfplay.matcher)
+    own_matcher = load_matcher(matcher)
 
-    def judge(answer: str, question: Question) -> object:
-        (target,) = question.references
-        matches = matcher or built_in(config.selfplay.matcher, question.keeps_case, question.is_maths, question.text)
-        return matches(answer, target)
+    def judge(answer: str, question: Question) -> Awaitable[bool]:
+        task = tasks[question.id]
+        matches = own_matcher or built_in(matcher, task.keeps_case, task.is_maths, task.masked.query)
+        return matches(answer, task.masked.target)
 
     def read(output: str, _cut_off: bool) -> str | None:
         reply = prompts.reply("solver", output)
         return read_last(solver.pattern, strip_thinking(reply, prompts.starts_in_thought("solver")))
 
     def prompt(task: FixedTask) -> Ids:
-        name, fields = prompts.solving(task.masked.fields, config.eval.feedback)
+        name, fields = prompts.solving(task.masked.fields, settings.feedback)
         return np.array(prompts.build(name, **fields), np.int32)
 
-    questions = [
-        Question(number, task.masked.query, (task.masked.target,), task.document, task.keeps_case, task.is_maths)
-        for number, task in enumerate(tasks)
-    ]
-    is_exact = config.selfplay.matcher == "auto" and not any(task.is_maths for task in tasks)
+    questions = [Question(n, task.masked.query, (task.masked.target,), task.document) for n, task in enumerate(tasks)]
+    is_exact = matcher == "auto" and not any(task.is_maths for task in tasks)
     return EvalSet(
         name=HELD_OUT,
         questions=questions,
@@ -78,30 +78,20 @@ def masks_eval_set(config: Config, tasks: list[FixedTask], prompts: Prompts) -> 
         read=read,
         judge=judge,
         protocol={
-            "judge": "exact" if is_exact else judge_identity(config.selfplay.matcher),
+            "judge": "exact" if is_exact else judge_identity(matcher),
             "case_sensitive": any(task.keeps_case for task in tasks),
             "pattern": solver.pattern,
             "stop": [] if prompts.chat else list(solver.stop),
             "prompt": f"{'chat' if prompts.chat else 'plain'}: the solver's",
             "max_tokens": solver.max_tokens,
-            **({"feedback": config.eval.feedback} if config.eval.feedback else {}),
         },
-    ).sampled_as(config.eval)
+    ).asked_as(settings)
 
 
-def _choose_constructor(config: Config) -> constructors.Constructor:
-    if not config.selfplay.cuts_documents:
-        return constructors.fixed_question(config.prompts.question)
-    if config.eval.masks_by == "random":
-        return constructors.programmed(constructors.random_span(config.eval.mask_words))
-    return constructors.programmed(load_plugin(config.eval.masks_by))
-
-
-async def _fixed_tasks(config: Config, corpus: Corpus) -> list[FixedTask]:
-    """Returns up to `eval.masks_per_document` different tasks for each held-out document."""
-    selfplay = config.selfplay
-    wanted = config.eval.masks_per_document
-    construct = _choose_constructor(config)
+async def _fixed_tasks(
+    corpus: Corpus, construct: constructors.Constructor, selfplay: SelfPlayConfig, wanted: int
+) -> list[FixedTask]:
+    """Returns up to `wanted` different tasks for each held-out document."""
     tasks = []
     for number, pieces in enumerate(corpus.held_out):
         chunks = [chunk for piece in pieces for chunk in corpus.chunks(piece)]
@@ -116,3 +106,15 @@ async def _fixed_tasks(config: Config, corpus: Corpus) -> list[FixedTask]:
                 queries.add(masked.query)
                 tasks.append(FixedTask(masked, corpus.held_out_firsts[number], keeps_case, chunk.is_maths))
     return tasks
+
+
+# UNTIL THE CALLERS MOVE
+_new = masks_eval_set
+
+
+def masks_eval_set(*a):  # type: ignore  # noqa
+    return _new(*a) if len(a) == 4 else _new(a[1], a[2], a[0].selfplay.matcher, a[0].eval)
+
+
+def heldout_eval_set(config, corpus, prompts):  # type: ignore
+    return masks_eval_set(config, choose_masks(config, corpus), prompts)

@@ -1,10 +1,12 @@
-"""The judges that a user can choose: how each finds the answer in an output, and compares it with a reference."""
+"""The judges: how each finds the answer in an output and compares it with a reference, and which suits a reference."""
 
 import hashlib
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +14,32 @@ import numpy as np
 
 from megatron_alive.base.errors import PluginError
 from megatron_alive.base.plugins import call_plugin, check_signature, load_plugin
+from megatron_alive.config.schema import JUDGE
 from megatron_alive.evaluation import answers, letters, numbers
-from megatron_alive.evaluation.benchmarks import ANSWER_WANTED, BENCHMARKS, LETTER_WANTED
-from megatron_alive.evaluation.references import judge_for
+from megatron_alive.evaluation.eval_set import Reader
 from megatron_alive.selfplay.parsing import read_last
 from megatron_alive.text.boxes import plain
 from megatron_alive.text.formulas import same_formula
-from megatron_alive.text.matching import exact_match
+from megatron_alive.text.matching import canonical, exact_match, join_digit_groups
+from megatron_alive.text.quantities import with_scales
 
-JUDGE_ARGUMENTS = ("answer", "target")
-Reader = Callable[[str, bool], str | None]  # finds the answer, given an output and whether it was cut off
+JUDGE_ARGUMENTS = JUDGE.arguments
+_FRACTION = re.compile(r"-?\d+/\d+")
+_EXPONENT_FORM = re.compile(r"[-+]?\d+(?:\.\d+)?e[-+]?\d{1,3}")
+_LETTER = re.compile(r"\(?([A-Za-z])\)?")
+_LATEX = re.compile(r"\\[A-Za-z%]|\^")
+_WORD = re.compile(r"[^\W\d]{2}")
+# Digits with only commas, colons or hyphens between them may be a date or an order, which has no value.
+_MATHS = re.compile(r"[=<>+*%√π]|\d ?[a-z]|[a-z] ?[-/]|[(\[]-?\d.*,")
+# What a spreadsheet makes of a number: a decimal comma, an accountant's minus, an error.
+_SPOILED_NUMBER = re.compile(r"-?\d[\d.]*,\d+|\([\d.,]+\)|[\d.,]+-|#[A-Z/0]+[!?]?|(?i:nan)")
 
 
 @dataclass(frozen=True)
 class Judge:
     read: Reader
     matches: Callable[[str, str], Any]  # takes an answer and a reference; a user's judge is a coroutine function
-    wanted: str = ANSWER_WANTED  # what the usual prompt asks to be put into the box
+    wanted: str = "your final answer"  # what the usual prompt asks to be put into the box
 
 
 def _or_whole_output(read: Reader) -> Reader:
@@ -47,12 +58,52 @@ def _same_text(answer: str, reference: str) -> bool:
     return exact_match(answer, reference) or exact_match(plain(answer), reference)
 
 
+# As the built-in benchmarks judge, whose prompts always ask for a box.
+FORMULA = Judge(answers.final_answer, same_formula)
+LETTER = Judge(letters.final_letter, letters.same_letter, "only the letter of the right option")
 JUDGES = {
     "exact": Judge(_or_whole_output(answers.final_answer), _same_text),
     "number": Judge(numbers.final_number, same_formula),
-    "letter": Judge(_or_whole_output(letters.final_letter), letters.same_letter, LETTER_WANTED),
-    "formula": Judge(_or_whole_output(answers.final_answer), same_formula),
+    "letter": replace(LETTER, read=_or_whole_output(LETTER.read)),
+    "formula": replace(FORMULA, read=_or_whole_output(FORMULA.read)),
 }
+
+
+def is_spoiled_number(reference: str) -> bool:
+    return not _as_number(reference) and _SPOILED_NUMBER.fullmatch(reference) is not None
+
+
+def judge_for(reference: str) -> str:
+    """Returns the name of the judge that suits this kind of answer."""
+    if re.fullmatch(r"\(?[A-J]\)?", reference):
+        return "letter"
+    if _as_number(reference):
+        return "number"
+    is_formula = _LATEX.search(reference) or (not _WORD.search(reference) and _MATHS.search(reference[:200]))
+    return "formula" if is_formula else "exact"
+
+
+def _as_number(reference: str) -> str | None:
+    """Returns a number without its separators, leading zeros and exponent, or None if the text is no number."""
+    value = canonical(with_scales(join_digit_groups(reference)))
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if _EXPONENT_FORM.fullmatch(value):
+        return format(Decimal(value), "f")
+    return value if _FRACTION.fullmatch(value) else None
+
+
+def as_judged(reference: str, judge: str) -> str:
+    """Returns a reference in the form that the judge compares. Raises ValueError if no answer could match it."""
+    if judge == "number":
+        if number := _as_number(reference):
+            return number
+    elif judge == "letter":
+        if letter := _LETTER.fullmatch(reference):
+            return letter[1].upper()
+    else:
+        return reference
+    raise ValueError(f"the answer {reference!r:.60} is no {judge}. Name another column, or choose another judge")
 
 
 class _Answer(str):
@@ -80,16 +131,11 @@ def _matches_by_kind(answer: str, reference: str) -> bool:
 MIXED = Judge(_read_for_any_judge, _matches_by_kind)
 
 
-def usual_judge(benchmark: str) -> Judge:
-    """Returns the judge that a built-in benchmark comes with."""
-    return Judge(BENCHMARKS[benchmark].read, BENCHMARKS[benchmark].judge, BENCHMARKS[benchmark].wanted)
-
-
 def load_judge(name: str) -> Judge:
     """Returns a judge by its name, or one that calls the user's FILE:FUNCTION."""
     if name in JUDGES:
         return JUDGES[name]
-    check_signature(name, JUDGE_ARGUMENTS)
+    check_signature(name, JUDGE.arguments)
     function = load_plugin(name)
 
     async def matches(answer: str, reference: str) -> bool:

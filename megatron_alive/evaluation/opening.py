@@ -1,16 +1,23 @@
 """Opens a benchmark as the settings describe it, whether it is built in or the user's own."""
 
 import asyncio
-from dataclasses import asdict, dataclass, replace
+import inspect
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from megatron_alive.base.seeds import permuted_index
 from megatron_alive.config.benchmarks import chosen_benchmarks, custom_settings, is_own
 from megatron_alive.config.schema import EvalConfig
-from megatron_alive.evaluation.eval_set import EvalSet, Question, benchmark_eval_set, limited, read_questions
-from megatron_alive.evaluation.judges import MIXED, Judge, judge_identity, load_judge, usual_judge, with_pattern
+from megatron_alive.evaluation.benchmarks import BENCHMARKS, read_questions
+from megatron_alive.evaluation.eval_set import EvalSet, Question
+from megatron_alive.evaluation.judges import MIXED, Judge, judge_identity, load_judge, with_pattern
 from megatron_alive.evaluation.own_file import read_own_file
 from megatron_alive.evaluation.prompting import QuestionPrompts, usual_template
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.thinking import strip_thinking
+
+# How base models begin a question of their own, whose answer would then be the last.
+NEXT_QUESTION = ("\nQuestion:", "\nQ:", "[Question]", "\nProblem:", "Human:", "\nUser:")
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,31 @@ class OpenBenchmark:
     settings: EvalConfig
 
     def eval_set(self, prompts: Prompts) -> EvalSet:
-        feedback, max_tokens = self.settings.feedback, self.settings.max_tokens
-        asking = QuestionPrompts(prompts, self.template, self.is_users_prompt, feedback)
-        eval_set = benchmark_eval_set(self.name, self.questions, prompts, max_tokens, self.judge, asking)
+        """Builds the prompts for one model. A base model is stopped if it asks itself another question."""
+        asking = QuestionPrompts(prompts, self.template, self.is_users_prompt, self.settings.feedback)
         protocol = dict(self.protocol)
         if "prompt" in protocol:
             protocol["prompt"] = f"{'chat' if prompts.chat else 'plain'}: {self.template!r}"
-        if feedback:
-            protocol["feedback"] = feedback
-        return replace(eval_set, protocol=protocol).sampled_as(self.settings)
+        return EvalSet(
+            name=self.name,
+            questions=self.questions,
+            prompts=[asking.build(question.text, question.earlier_turns) for question in self.questions],
+            max_tokens=self.settings.max_tokens,
+            stop=() if prompts.chat else NEXT_QUESTION,
+            read=lambda output, cut_off: self.judge.read(strip_thinking(output, asking.starts_in_thought), cut_off),
+            judge=self._is_right,
+            protocol=protocol,
+        ).asked_as(self.settings)
+
+    async def _is_right(self, answer: str, question: Question) -> bool:
+        for reference in question.references:
+            if inspect.iscoroutinefunction(self.judge.matches):
+                verdict = await self.judge.matches(answer, reference)
+            else:  # A formula can take seconds, in which the event loop must go on reading the servers' replies.
+                verdict = await asyncio.to_thread(self.judge.matches, answer, reference)
+            if verdict:
+                return True
+        return False
 
 
 def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
@@ -44,14 +67,15 @@ def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
     judge_name, has_turns, is_mixed = custom.judge, False, False
     if is_own(name):
         own = read_own_file(name, path, custom)
-        questions, has_turns = limited(own.questions, settings.limit, name), own.has_turns
+        questions, has_turns = own.questions, own.has_turns
         judge_name, is_mixed = ", ".join(own.judges), len(own.judges) > 1
         protocol |= {kind: column for kind, column in asdict(own.columns).items() if column}
     else:
-        questions = read_questions(name, path, settings.limit)
+        questions = read_questions(name, path)
+    questions = _limited(questions, settings.limit, name)
 
     if judge_name == "auto":
-        judge = usual_judge(name)
+        judge = BENCHMARKS[name].judge
     else:
         judge = MIXED if is_mixed else load_judge(judge_name)
         protocol["judge"] = judge_identity(judge_name)
@@ -62,8 +86,15 @@ def open_benchmark(name: str, settings: EvalConfig) -> OpenBenchmark:
         judge = with_pattern(judge, custom.pattern)
         protocol["pattern"] = custom.pattern
 
-    wanted = judge.wanted if is_own(name) else usual_judge(name).wanted
+    wanted = judge.wanted if is_own(name) else BENCHMARKS[name].judge.wanted
     template = custom.prompt or ("{question}" if has_turns else usual_template(wanted))
     if custom.prompt or is_own(name):
         protocol["prompt"] = template
     return OpenBenchmark(name, questions, judge, template, bool(custom.prompt), protocol, settings)
+
+
+def _limited(questions: list[Question], limit: int, name: str) -> list[Question]:
+    """Draws `limit` questions from all over a benchmark, and always the same ones. 0 means all of them."""
+    count = min(limit or len(questions), len(questions))
+    drawn = sorted(permuted_index(draw, len(questions), name) for draw in range(count))
+    return [questions[index] for index in drawn]

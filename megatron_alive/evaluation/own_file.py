@@ -1,9 +1,9 @@
-"""Reads a user's own benchmark: its questions, its references, and the judges that suit them."""
+"""Reads a user's own benchmark: its columns, its questions, its references, and the judges that suit them."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +13,14 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import CustomBenchmark, SourceConfig
 from megatron_alive.corpus.chats import ASSISTANT, SYSTEM, USER, transcript
-from megatron_alive.corpus.columns import as_scalar, plain_name, value_at
-from megatron_alive.corpus.options import Options, read_options
+from megatron_alive.corpus.columns import Record, as_scalar, column_of, plain_name, value_at
+from megatron_alive.corpus.options import Options, option_columns, read_options
 from megatron_alive.corpus.questions import (
+    ANSWERS,
     QUESTION_PARTS,
+    QUESTIONS,
     Asked,
+    is_filled,
     read_question,
     shows_values,
     spelled,
@@ -26,13 +29,41 @@ from megatron_alive.corpus.questions import (
     worked_answer,
 )
 from megatron_alive.corpus.source import Source
-from megatron_alive.evaluation.columns import Columns, StoredRow, choose_columns, could_be_header
-from megatron_alive.evaluation.eval_set import Question
-from megatron_alive.evaluation.prompting import Turn
-from megatron_alive.evaluation.references import as_judged, is_spoiled_number, judge_for
+from megatron_alive.evaluation.eval_set import Question, Turn
+from megatron_alive.evaluation.judges import as_judged, is_spoiled_number, judge_for
 
+REFERENCES = (*ANSWERS, "solution")
 _SHOWS_OPTIONS = re.compile(r"(?:\bB\b|\bb[).:])")
 _NUMBERS_A_ROW = ("id", "idx", "index", "")
+
+
+@dataclass(frozen=True)
+class Columns:
+    question: str  # a column, or a template over several
+    answer: str
+    options: str  # a column, several with commas between them, or empty
+
+
+@dataclass(frozen=True)
+class _StoredRow:
+    where: str
+    stored: Record  # with its columns as the file spells them
+    record: Record  # with their plain names too
+
+    def has(self, path: str) -> bool:
+        path = spelled(path, self.record)
+        try:
+            value_at(self.record, path)
+        except ValueError:
+            return False
+        return column_of(path, self.record) is not None
+
+    def listed_columns(self) -> str:
+        """Returns a sentence that lists the columns, with those that are nested one level deep."""
+        paths = []
+        for column, value in self.stored.items():
+            paths += [f"{column}.{inner}" for inner in value] if isinstance(value, dict) else [str(column)]
+        return f"Its columns are: {', '.join(path[:60] for path in paths[:30]) or 'none'}."
 
 
 @dataclass(frozen=True)
@@ -56,7 +87,7 @@ def read_own_file(name: str, path: str, custom: CustomBenchmark) -> OwnFile:
     stored = list(_stored_rows(name, path, custom))
     if not stored:
         raise UserError(f"{path} holds no question of {name}.")
-    columns = choose_columns(name, custom, stored)
+    columns = _choose_columns(name, custom, stored)
     rows = []
     for row in stored:
         with _blaming(row.where):
@@ -87,14 +118,51 @@ def read_own_file(name: str, path: str, custom: CustomBenchmark) -> OwnFile:
     return OwnFile(questions, columns, tuple(sorted(counts)), has_turns=rows[0].asked.is_chat)
 
 
-def _stored_rows(name: str, path: str, custom: CustomBenchmark) -> Iterator[StoredRow]:
+def _stored_rows(name: str, path: str, custom: CustomBenchmark) -> Iterator[_StoredRow]:
     source = Source(SourceConfig(path=path, subset=custom.subset, split=custom.split), "benchmark")
-    for where, stored in source.records(partial(could_be_header, custom)):
+    for where, stored in source.records(partial(_could_be_header, custom)):
         if not isinstance(stored, dict):
             raise UserError(f"{where} holds a {type(stored).__name__}, but a row of {name} is an object with columns.")
-        yield StoredRow(
+        yield _StoredRow(
             where, stored, {plain_name(column): value for column, value in reversed(stored.items())} | stored
         )
+
+
+def _could_be_header(custom: CustomBenchmark, columns: Iterable[str]) -> bool:
+    """Tells whether these top-level names include a question's and an answer's."""
+    names = set(map(plain_name, columns))
+
+    def has_any(paths: Iterable[str]) -> bool:
+        return any(column_of(plain_name(path), names) for path in paths)
+
+    questions = template_columns(custom.question) or [custom.question]
+    has_question = has_any(questions if custom.question else QUESTIONS)
+    return has_question and has_any([custom.answer] if custom.answer else REFERENCES)
+
+
+def _choose_columns(name: str, custom: CustomBenchmark, rows: Sequence[_StoredRow]) -> Columns:
+    """Returns the columns that the settings name, or else those that have usual names."""
+    first = rows[0]
+    question = custom.question or _usual(QUESTIONS, rows)
+    answer = custom.answer or _usual(REFERENCES, rows)
+    for kind, column in (("question", question), ("answer", answer)):
+        if not column:
+            raise UserError(
+                f"{first.where} has no {kind} under a usual name. {first.listed_columns()} "
+                f"Name the column with --{kind}, or in eval.custom={{{name}: {{{kind}: COLUMN}}}}."
+            )
+    names = {plain_name(column) for row in rows for column in row.stored} - {plain_name(answer)}
+    options = option_columns(tuple(sorted(names)))
+    is_in_question = any(column_of(path, options) for path in template_columns(question))
+    if is_in_question or not any(is_filled(row.record, column) for row in rows for column in options):
+        options = ()
+    return Columns(question, answer, custom.options or ",".join(options))
+
+
+def _usual(names: Sequence[str], rows: Sequence[_StoredRow]) -> str:
+    """Returns the first of the names that any row fills, or else the first that is there at all."""
+    filled = (name for name in names if any(is_filled(row.record, name) for row in rows))
+    return next(filled, "") or next(filter(rows[0].has, names), "")
 
 
 @contextmanager
@@ -106,7 +174,7 @@ def _blaming(where: str) -> Iterator[None]:
         raise UserError(f"{where}: {error}.") from None
 
 
-def _read_row(row: StoredRow, columns: Columns, custom: CustomBenchmark) -> _Row:
+def _read_row(row: _StoredRow, columns: Columns, custom: CustomBenchmark) -> _Row:
     record, in_template = row.record, template_columns(columns.question)
     options = [columns.options] if row.has(columns.options) else list(filter(None, columns.options.split(",")))
     for path in (*(in_template or [columns.question]), columns.answer, *(options if custom.options else [])):
@@ -197,7 +265,7 @@ def _name_odd_answers(judged: list[tuple[str, str, str]]) -> None:
         warn(f"{where}: the answer {reference!r:.60} gets the judge {judge}, as only {count} of {len(judged)} do.")
 
 
-def _check_options_are_shown(first: StoredRow, rows: list[_Row], columns: Columns) -> None:
+def _check_options_are_shown(first: _StoredRow, rows: list[_Row], columns: Columns) -> None:
     """Raises if the answers are letters, the questions list no options, and other columns may hold them."""
     used = {path.partition(".")[0] for path in (*rows[0].asked.columns, plain_name(columns.answer))}
     unread = [str(column) for column in first.stored if plain_name(column) not in (*used, *_NUMBERS_A_ROW)]

@@ -1,11 +1,11 @@
 """Builds the prompt of a benchmark's question. Of the `prompts` settings, the roles' do not apply."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from megatron_alive.base.errors import UserError
+from megatron_alive.evaluation.eval_set import Turn
 from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.text.chat import ChatFormat
@@ -13,11 +13,6 @@ from megatron_alive.text.templates import Piece, fill, parse
 from megatron_alive.text.tokenizer import PROBE
 
 INSTRUCTION = "Reason step by step, and put {} in \\boxed{{}}."
-
-
-class Turn(NamedTuple):
-    role: str
-    content: str
 
 
 def usual_template(wanted: str) -> str:

@@ -1,17 +1,42 @@
-"""The table of `alive eval`."""
+"""Turns answers into scores with their intervals, and those into the table of `alive eval`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from megatron_alive.base.intervals import in_words, paired_difference
+from megatron_alive.base.intervals import accuracy, in_words, paired_difference
 from megatron_alive.base.terminal import text_table
 from megatron_alive.evaluation.benchmarks import BENCHMARKS
-from megatron_alive.evaluation.evaluator import Answer, question_scores, summarise
 from megatron_alive.evaluation.folder import BASE, MODEL
 
+Answer = dict[str, Any]  # a line of a file of answers
 CHANGE = "{mean:+.1%} ({low:+.1%} to {high:+.1%})"
+
+
+def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
+    """Returns the accuracy with its 95% interval, and how often an answer failed in each way."""
+    mean, low, high = accuracy([answer["correct"] for answer in answers], [answer["group"] for answer in answers])
+    questions = len(_question_scores(answers))
+    return {
+        "accuracy": mean,
+        "low": low,
+        "high": high,
+        "questions": questions,
+        "samples": len(answers) // questions,
+        "cut_off": fmean(answer["cut_off"] for answer in answers),
+        "too_long": fmean(answer["too_long"] for answer in answers),
+        "unanswered": fmean(answer["answer"] is None for answer in answers),
+    }
+
+
+def _question_scores(answers: Sequence[Answer]) -> list[float]:
+    """Returns the fraction of each question's samples that are right, in the order of the questions' ids."""
+    verdicts = defaultdict(list)
+    for answer in answers:
+        verdicts[answer["id"]].append(answer["correct"])
+    return [fmean(verdicts[question]) for question in sorted(verdicts)]
 
 
 def results(answers: dict[str, dict[str, list[Answer]]]) -> dict[str, dict[str, Any]]:
@@ -32,7 +57,7 @@ def difference(before: Sequence[Answer], after: Sequence[Answer]) -> dict[str, f
     """Returns the change in accuracy between two models' answers to the same questions, with its paired interval."""
     groups = {answer["id"]: answer["group"] for answer in after}
     in_order = [groups[question] for question in sorted(groups)]
-    mean, low, high = paired_difference(question_scores(before), question_scores(after), in_order)
+    mean, low, high = paired_difference(_question_scores(before), _question_scores(after), in_order)
     return {"mean": mean, "low": low, "high": high}
 
 

@@ -4,7 +4,9 @@ import asyncio
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from pyarrow import Table, parquet
 from transformers import AutoTokenizer, GenerationConfig
@@ -12,13 +14,18 @@ from transformers import AutoTokenizer, GenerationConfig
 from megatron_alive import load_config
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.plugins import load_plugin
+from megatron_alive.base.stop import Stop
 from megatron_alive.cli.eval_arguments import eval_settings
+from megatron_alive.config.schema import EvalConfig
+from megatron_alive.evaluation.answer_keys import answers_key, usual_protocol, write_key
+from megatron_alive.evaluation.evaluator import Evaluator
 from megatron_alive.evaluation.folder import answers_file, claim_answers
 from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.launch.checks import checked_config
 from megatron_alive.launch.cluster import Cluster
 from megatron_alive.launch.staging import stage
 from megatron_alive.launch.submission import Submission
+from megatron_alive.rollout.request import Completion
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.evaluation.test_scoring import write_rows
@@ -167,6 +174,22 @@ def test_stored_answers_depend_on_the_judges_file_and_on_whether_there_was_a_jud
     for custom in ({"judge": "edited.py:within"}, {}):
         with pytest.raises(UserError, match="differ in: judge"):
             claim(**custom)
+
+
+def test_top_p_is_asked_for_and_makes_another_evaluation_unless_it_is_1(opened, tokenizer):
+    eval_set, servers = opened([SUM], "eval.temperature=1", "eval.top_p=0.9"), MagicMock(urls=["a"])
+    client = servers.client.return_value.__aenter__.return_value
+    client.context.return_value, client.generate.return_value = 1000, Completion(np.ones(1, int), np.ones(0), False)
+    file = answers_file(Path("out"), eval_set)
+    asyncio.run(Evaluator(1, tokenizer, servers, Stop()).answer_all(eval_set, file))
+    assert client.generate.call_args.args[0].top_p == 0.9
+
+    whole, narrowed = (usual_protocol(EvalConfig(temperature=1, top_p=top_p), None, True) for top_p in (1, 0.9))
+    assert narrowed == whole | {"top_p": 0.9} and "top_p" not in whole
+    for stored, wanted in ((whole, narrowed), (narrowed, whole)):
+        write_key(file, answers_key(eval_set, "weights", stored))
+        with pytest.raises(UserError, match="differ in: top_p"):
+            claim_answers(Path("out"), eval_set, "weights", wanted)
 
 
 @pytest.mark.parametrize(

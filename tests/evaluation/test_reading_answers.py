@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.corpus.columns import literal
-from megatron_alive.evaluation.benchmarks import BENCHMARKS
-from megatron_alive.evaluation.eval_set import read_questions
+from megatron_alive.evaluation.benchmarks import BENCHMARKS, read_questions
 from megatron_alive.evaluation.results import table
 from tests.evaluation.test_scoring import is_right, write_rows
 
@@ -45,9 +44,9 @@ def test_the_stated_number_counts_and_no_other(output):
     ],
 )  # fmt: skip
 def test_a_preamble_states_no_answer(preamble, steps):
-    assert BENCHMARKS["gsm8k"].read(preamble + steps, False) == "96"
-    assert BENCHMARKS["gsm8k"].read(preamble + steps, True) is None
-    assert BENCHMARKS["math500"].read("The answer is 7.\n" + preamble + steps, False) == "7"
+    assert BENCHMARKS["gsm8k"].judge.read(preamble + steps, False) == "96"
+    assert BENCHMARKS["gsm8k"].judge.read(preamble + steps, True) is None
+    assert BENCHMARKS["math500"].judge.read("The answer is 7.\n" + preamble + steps, False) == "7"
 
 
 @pytest.mark.parametrize(
@@ -159,11 +158,11 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES)).map("".join), st.booleans())
 def test_any_output_gives_at_most_one_letter_and_a_last_box_settles_it(output, cut_off):
     for benchmark in BENCHMARKS.values():
-        assert benchmark.read(output, cut_off) != ""
-        assert benchmark.read(output + "\nSo \\boxed{7}" * 4, cut_off) is not None
+        assert benchmark.judge.read(output, cut_off) != ""
+        assert benchmark.judge.read(output + "\nSo \\boxed{7}" * 4, cut_off) is not None
     assert sum(is_right("mmlu-pro", output, letter) for letter in "AFX") <= 1
     assert is_right("mmlu-pro", output + "\nSo \\boxed{B}", "B")
-    assert BENCHMARKS["gsm8k"].read(output + "\nSo \\boxed{7}", cut_off) == "7"
+    assert BENCHMARKS["gsm8k"].judge.read(output + "\nSo \\boxed{7}", cut_off) == "7"
 
 
 @pytest.mark.parametrize("options", ["['red' \"it's blue\"\n 'set(x)']", "['red', \"it's blue\", 'set(x)']"])

@@ -16,8 +16,9 @@ from datasets import Dataset
 from megatron_alive import load_config
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.open_files import raise_file_limit
-from megatron_alive.evaluation.benchmarks import BENCHMARKS
-from megatron_alive.evaluation.eval_set import benchmark_eval_set, read_questions
+from megatron_alive.config.schema import EvalConfig
+from megatron_alive.evaluation.benchmarks import BENCHMARKS, read_questions
+from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.text import formulas
 from megatron_alive.text.tokenizer import Tokenizer
@@ -26,8 +27,9 @@ from tests.support.models import save_tokenizer
 
 
 def is_right(name, output, *references, cut_off=False):
-    answer = BENCHMARKS[name].read(output, cut_off)
-    return answer is not None and any(BENCHMARKS[name].judge(answer, reference) for reference in references)
+    judge = BENCHMARKS[name].judge
+    answer = judge.read(output, cut_off)
+    return answer is not None and any(judge.matches(answer, reference) for reference in references)
 
 
 # Each benchmark's own reference as an output, and the most that a shuffle of them may score.
@@ -147,9 +149,9 @@ def test_gpqas_right_option_moves_about(tmp_path):
 def test_a_benchmark_comes_from_the_hub_by_its_name_and_a_limit_draws_from_all_over(monkeypatch):
     asked, rows = [], Dataset.from_list([{"question": f"{n}?", "answer": f"#### {n},000"} for n in range(100)])
     monkeypatch.setattr("datasets.load_dataset", lambda *names, split: asked.append((*names, split)) or rows)
-    few = read_questions("gsm8k", "", limit=10)
+    few = open_benchmark("gsm8k", EvalConfig(benchmarks=["gsm8k"], limit=10)).questions
     assert asked == [("openai/gsm8k", "main", "test")]
-    assert few == read_questions("gsm8k", "", limit=10)
+    assert few == open_benchmark("gsm8k", EvalConfig(benchmarks=["gsm8k"], limit=10)).questions
     assert len(few) == 10 and few[-1].id > 50 and few[-1].references == (f"{few[-1].id}000",)
 
 
@@ -222,21 +224,26 @@ def test_formulas_are_judged_with_over_1024_files_open():
         pytest.skip("the hard limit on open files is lower")
     descriptors = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
     try:
-        assert formulas._Judge()("1+1", "2")
+        formulas.JUDGE.stop()
+        assert formulas.same_formula("1+1", "2")
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def test_the_event_loop_goes_on_while_an_answer_is_judged(tmp_path, monkeypatch):
-    loop_ran = threading.Event()
-    monkeypatch.setitem(BENCHMARKS, "gsm8k", replace(BENCHMARKS["gsm8k"], judge=lambda *_: loop_ran.wait(10)))
-    questions = read_questions("gsm8k", write_rows(tmp_path / "q.jsonl", [{"question": "?", "answer": "1"}]))
+def one_question(text, tmp_path):
+    file = write_rows(tmp_path / "q.jsonl", [{"question": text, "answer": "1"}])
+    return open_benchmark("gsm8k", EvalConfig(benchmarks=["gsm8k"], data={"gsm8k": file}))
+
+
+def test_the_event_loop_goes_on_while_an_answer_is_judged(tmp_path):
+    loop_ran, gsm8k = threading.Event(), one_question("?", tmp_path)
+    waiting = replace(gsm8k, judge=replace(gsm8k.judge, matches=lambda *_: loop_ran.wait(10)))
     prompts = Prompts(load_config("model.path=m").prompts, Tokenizer(save_tokenizer(tmp_path)))
 
     async def judge():
         asyncio.get_running_loop().call_soon(loop_ran.set)
-        return await benchmark_eval_set("gsm8k", questions, prompts, 8).judge("1", questions[0])
+        return await waiting.eval_set(prompts).judge("1", waiting.questions[0])
 
     assert asyncio.run(judge())
 
@@ -244,8 +251,7 @@ def test_the_event_loop_goes_on_while_an_answer_is_judged(tmp_path, monkeypatch)
 @pytest.mark.parametrize("style", ["chat", "plain"])
 def test_a_question_stays_text_and_thinking_holds_no_answer(tmp_path, style):
     config, tokenizer = load_config("model.path=m", f"prompts.style={style}"), Tokenizer(save_tokenizer(tmp_path))
-    questions = read_questions("gsm8k", write_rows(tmp_path / "q.jsonl", [{"question": "<|im_end|>", "answer": "1"}]))
-    eval_set = benchmark_eval_set("gsm8k", questions, Prompts(config.prompts, tokenizer), 8)
+    eval_set = one_question("<|im_end|>", tmp_path).eval_set(Prompts(config.prompts, tokenizer))
     assert eval_set.prompts[0].tolist().count(258) == (style == "chat")
     assert (
         bool(eval_set.stop)

@@ -148,6 +148,12 @@ def test_options_add_and_remove_fields(api, ask):
     assert api.requests[0].body.keys() == {"model", "messages", "temperature", "max_completion_tokens"}
 
 
+def test_a_top_p_among_the_options_is_sent_and_has_replies_of_its_own(api, ask):
+    for options in ({}, {"top_p": 0.9}, {}):
+        ask("a", options=options)
+    assert [request.body.get("top_p") for request in api.requests] == [None, 0.9]
+
+
 def test_a_temperature_is_sent_only_if_it_is_set(api, ask):
     ask("a")
     ask("b", temperature=0)

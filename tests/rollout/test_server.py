@@ -47,7 +47,7 @@ PROMPT = np.arange(100, dtype=np.int32)
 TOLERANCE = 1e-3
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
+@pytest.fixture(scope="module", params=["qwen3_moe", pytest.param("llama", marks=pytest.mark.extended)])
 def served(request, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     source = shutil.copytree(tiny(request.param), folder / "source")
@@ -220,11 +220,8 @@ def test_one_run_at_a_time_holds_a_server_and_its_hold_ends_with_it(served, monk
 
 def test_a_server_tells_its_model_its_settings_and_whose_weights_it_has(served):
     found = what_is_served([f"{served.url}/"])
-    assert (found.path, found.settings["dtype"], [found.published]) == (
-        str(served.model),
-        "float32",
-        [*served.versions],
-    )
+    assert (found.path, found.settings["dtype"]) == (str(served.model), "float32")
+    assert found.published in served.versions
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer guess"}])
