@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from megatron_alive.config.run_models import run_models
-from megatron_alive.config.schema import CheckpointConfig, Config
+from megatron_alive.config.schema import CheckpointConfig, Config, RunConfig
+from megatron_alive.config.variants import resolve
 from megatron_alive.models.adapters import count_adapter_parameters
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import count_parameters
-from megatron_alive.plan.workload import evaluation_turns, evaluations
+from megatron_alive.plan.workload import Workload, step_workload
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 # A master weight and Adam's two moments.
@@ -36,7 +36,7 @@ class DiskNeeds:
 def disk_needs(config: Config, architecture: Architecture) -> DiskNeeds:
     """Returns the most bytes that the run holds at once. A second model is taken to be of the same size."""
     checkpoint, steps = config.checkpoint, config.run.steps
-    trained_models = [model for model in run_models(config) if model.trains]
+    trained_models = [model for model in resolve(config).models if model.trains]
     lora, dtype_bytes = config.lora.adapters, DTYPE_BYTES[config.model.dtype]
     whole = count_parameters(architecture) * len(trained_models)
     adapters = count_adapter_parameters(architecture, lora) * len(trained_models) if lora else 0
@@ -54,7 +54,7 @@ def disk_needs(config: Config, architecture: Architecture) -> DiskNeeds:
         snapshots=snapshots * weights,
         export=(whole + adapters) * dtype_bytes,
         best=2 * count_parameters(architecture) * dtype_bytes if config.holds_out else 0,
-        records=steps * _record_bytes_per_step(config) + evaluations(config, steps) * _answer_bytes(config),
+        records=_record_bytes(step_workload(config), config.run),
     )
 
 
@@ -66,20 +66,13 @@ def _most_saves(checkpoint: CheckpointConfig, steps: int) -> int:
     return 0
 
 
-def _answer_bytes(config: Config) -> int:
-    turns = evaluation_turns(config)
-    return sum(TEXT_BYTES * turn.outputs * (turn.prefix_tokens + turn.mean_tokens) for turn in turns)
-
-
-def _record_bytes_per_step(config: Config) -> int:
-    selfplay = config.selfplay
-    solution_length = config.plan.response_share * config.prompts.solver.max_tokens
-    review_length = config.plan.response_share * config.prompts.reviewer.max_tokens
-
-    # `size` counts one solution of each document.
-    episodes = min(config.run.episodes_kept, selfplay.documents_per_step)
-    size = episodes * TEXT_BYTES * (solution_length + review_length)
-    if config.run.record_samples:
-        ids = 2 * config.data.max_tokens + 2 * solution_length + review_length
-        size += selfplay.documents_per_step * (ID_BYTES * ids + LOGPROB_BYTES * solution_length)
-    return int(selfplay.tasks_per_document * selfplay.solutions_per_task * size)
+def _record_bytes(workload: Workload, run: RunConfig) -> int:
+    """Returns the size of the episodes, the samples and the answers to evaluations that the run keeps."""
+    solutions, review_tokens = workload.solutions, workload.reviews.mean_tokens
+    # `step` counts one solution of each record.
+    step = min(run.episodes_kept, workload.records) * TEXT_BYTES * (solutions.mean_tokens + review_tokens)
+    if run.record_samples:
+        ids = 2 * (solutions.prefix_tokens + solutions.mean_tokens) + review_tokens
+        step += workload.records * (ID_BYTES * ids + LOGPROB_BYTES * solutions.mean_tokens)
+    answers = sum(own.outputs * (own.prefix_tokens + own.mean_tokens) for own in workload.evaluation)
+    return run.steps * solutions.outputs * step + workload.evaluations(run.steps) * TEXT_BYTES * answers

@@ -1,144 +1,186 @@
-"""Whether a run fits its GPUs and its nodes, and which changes would help where it does not."""
+"""What the trainer and the servers together take of a GPU and of a node, and what would help if that is too much."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from megatron_alive.config.layout import server_problems, valid_layouts
-from megatron_alive.config.run_models import run_models
-from megatron_alive.config.schema import Config
-from megatron_alive.models.architecture import Architecture
+from megatron_alive.config.variants import RunModel
 from megatron_alive.plan.memory import RankMemory, server_memory
-from megatron_alive.plan.rollout_time import server_count
-from megatron_alive.plan.turns import Phases, offloaded_host_bytes
-from megatron_alive.process.sharing import COLOCATED_SERVER_MEMORY, OWN_SERVER_MEMORY, Sharing
+from megatron_alive.plan.run import PlannedRun, TrainerSetup
+from megatron_alive.process.placement import COLOCATED_SERVER_MEMORY, OWN_SERVER_MEMORY
 
+# A server's own activations and CUDA graphs.
+SERVER_WORKSPACE = 2 * 10**9
+# What a server holds on each GPU beyond its share: vLLM's budget leaves out its CUDA context and NCCL.
+UNBUDGETED_SERVER_BYTES = 10**9
+# What a sleeping server keeps on each GPU: its CUDA context and graphs.
+SLEEPING_SERVER_BYTES = 2 * 10**9
+# What a rank keeps on its GPU once it has offloaded all that it can: CUDA's context, NCCL's buffers, and its bucket.
+OFFLOADED_RANK_BYTES = 4 * 10**9
 # A vLLM worker's Python and libraries on the host, with its share of the server's front end.
 SERVER_WORKER_HOST_BYTES = 4 * 10**9
 
 
-def gpus_of_each_side(config: Config, sharing: Sharing) -> tuple[int, int]:
-    """Returns how many GPUs the trainers take, and how many the servers. Colocated models take the same."""
-    together = max if sharing.colocated else sum
-    models = run_models(config)
-    ranks = together([model.ranks for model in models])
-    servers = together([server_count(model) for model in models])
-    return ranks, servers * config.rollout.tensor
+@dataclass(frozen=True)
+class Phases:
+    """The bytes on the fullest GPU in each phase of a colocated step."""
+
+    generation: int
+    publish: int
+    update: int
+    weights_stay: bool  # on the GPU during generation
 
 
-def models_on_a_gpu(config: Config, sharing: Sharing) -> tuple[int, int]:
-    """Returns how many trainers and how many servers the fullest rank's GPU holds."""
-    models = run_models(config)
-    # On a single GPU a second model, taken to be of the same size, is there too.
-    is_single_gpu = sharing.shared_gpus and config.parallel.processes == 1
-    resident = models if is_single_gpu else models[:1]
-    servers = len(resident) if sharing.shared_gpus and config.generates else 0
-    return sum(model.trains for model in resident), servers
+@dataclass(frozen=True)
+class Usage:
+    """A run's bytes on its fullest GPU, and on the host of its first node."""
+
+    update: int
+    phases: Phases | None  # if it is colocated, and the GPU is known
+    offloaded: int  # what a rank moves to the host for the servers' turn
+    rank_host: int
+    node_host: int
 
 
-def cache_bytes(config: Config, architecture: Architecture, sharing: Sharing, gpu_bytes: int) -> int:
-    """Returns the size of the KV cache on each of a server's GPUs."""
-    return max(0, int(server_memory(config, architecture).cache(gpu_bytes * sharing.server_memory)))
+def usage_of(run: PlannedRun, stages: Sequence[RankMemory], rank_bytes: float) -> Usage:
+    """`rank_bytes` is what the fullest rank takes at the peak of an update."""
+    placement = run.placement
+    update, phases, offloaded = round(rank_bytes), None, 0
+    rank_host = max(stage.host for stage in stages)
+    if placement.sharing.colocated:
+        servers, trainers = len(run.models), _trainers(run.models)
+        served = server_memory(run).weights
+        weights, optimizer = max(stage.weights for stage in stages), max(stage.optimizer for stage in stages)
+        update += beside_an_update(run.trainer, run.models)
+        # A rank's weights go to the host at least while a server starts, and a frozen model's wait there.
+        rank_host = max(stage.host + stage.weights + stage.optimizer for stage in stages)
+        rank_host += (servers - trainers) * served
+        offloaded = optimizer + weights
+        if gpu_bytes := run.gpu_bytes:
+            generation = round(servers * placement.sharing.server_memory * gpu_bytes) + _beside_the_servers(run.models)
+            publish = trainers * (weights + OFFLOADED_RANK_BYTES) + servers * (served + SERVER_WORKSPACE)
+            weights_stay = trainers == 1 and generation + weights <= gpu_bytes  # A run measures this.
+            if weights_stay:
+                generation, offloaded = generation + weights, optimizer
+            phases = Phases(generation, publish + stages[0].publishing, update, weights_stay)
+    node_host = placement.count("trainer", 0) * rank_host + placement.count("server", 0) * SERVER_WORKER_HOST_BYTES
+    return Usage(update, phases, offloaded, rank_host, node_host)
 
 
-def server_context(architecture: Architecture, longest_sequence: int) -> int:
-    """Returns the context that a run asks of its servers. vLLM does not start with a smaller cache."""
-    return min(architecture.context, 2 * longest_sequence)
+def beside_an_update(trainer: TrainerSetup, in_turns: Sequence[RunModel]) -> int:
+    """Returns the bytes that stay on a GPU while one of these models' trainers has its turn."""
+    if not in_turns:
+        return 0
+    other_trainers = _trainers(in_turns) - 1
+    return trainer.bucket_bytes + len(in_turns) * SLEEPING_SERVER_BYTES + other_trainers * OFFLOADED_RANK_BYTES
 
 
-def rank_host_bytes(config: Config, architecture: Architecture, sharing: Sharing, rank: RankMemory) -> int:
-    if sharing.colocated:
-        return rank.host + offloaded_host_bytes(config, architecture, rank)
-    return rank.host
+def largest_server_share(in_turns: Sequence[RunModel], gpu_bytes: int) -> float:
+    """Returns the `rollout.memory_share` that leaves the offloaded ranks what they still hold."""
+    share = min(COLOCATED_SERVER_MEMORY, 1 - _beside_the_servers(in_turns) / gpu_bytes)
+    return math.floor(round(100 * share / len(in_turns), 6)) / 100
 
 
-def node_host_bytes(config: Config, sharing: Sharing, rank_bytes: int) -> int:
-    """Returns the host memory of a node that holds ranks, with the servers' workers that are there too."""
-    slots = config.plan.gpus_per_node
-    models = run_models(config)
-    if sharing.colocated:  # Every model is on the same node.
-        ranks = sum(min(slots, model.ranks) for model in models)
-        workers = sum(min(slots, model.servers * config.rollout.tensor) for model in models)
-        return ranks * rank_bytes + workers * SERVER_WORKER_HOST_BYTES
-    ranks = min(slots, sum(model.ranks for model in models))
-    free_slots = slots if sharing.shared_gpus else slots - ranks
-    workers = min(free_slots, sum(model.servers for model in models) * config.rollout.tensor)
-    return ranks * rank_bytes + workers * SERVER_WORKER_HOST_BYTES
+def _beside_the_servers(in_turns: Sequence[RunModel]) -> int:
+    return _trainers(in_turns) * OFFLOADED_RANK_BYTES + len(in_turns) * UNBUDGETED_SERVER_BYTES
 
 
-def host_limit(config: Config) -> float:
-    """Returns the bytes of host memory that a node may use."""
-    return (config.plan.host_memory_gb or math.inf) * 10**9
+def _trainers(models: Sequence[RunModel]) -> int:
+    return sum(model.trains for model in models)
 
 
-def trainer_shortfall(
-    config: Config, architecture: Architecture, sharing: Sharing, longest_sequence: int, excess: float
-) -> str:
-    remedies = list(_trainer_remedies(config, architecture, sharing, longest_sequence))
-    return f"The trainer needs {excess / 1e9:.1f} GB more on a GPU. {_advice(remedies)}"
+def cache_bytes(run: PlannedRun) -> int | None:
+    """Returns the size of the KV cache on each of a server's GPUs, if the GPU is known."""
+    if run.gpu_bytes is None:
+        return None
+    allowed = int(run.gpu_bytes * run.placement.sharing.server_memory)
+    return max(0, allowed - server_memory(run).weights - SERVER_WORKSPACE)
 
 
-def turn_shortfalls(phases: Phases, gpu_bytes: int) -> Iterator[str]:
-    """Yields what does not fit a colocated run outside its update."""
-    if (excess := phases.publish - gpu_bytes) > 0:
+def servers_have_room(run: PlannedRun) -> bool:
+    """Tells whether the cache holds the context that a run asks of its servers, without which vLLM does not start."""
+    cache = cache_bytes(run)
+    context = min(run.trainer.architecture.context, 2 * run.trainer.longest_sequence)
+    return cache is None or cache >= context * server_memory(run).token
+
+
+def excesses(run: PlannedRun, usage: Usage) -> dict[str, float]:
+    """Returns the bytes by which each part of `usage` that does not fit is too large."""
+    needs = {"update": usage.update}
+    if usage.phases:
+        needs |= {"publish": usage.phases.publish, "generation": usage.phases.generation}
+    gpu_bytes = run.gpu_bytes or math.inf
+    excess = {part: size - gpu_bytes for part, size in needs.items()}
+    excess["host"] = usage.node_host - (run.hardware.host_memory_gb or math.inf) * 10**9
+    return {part: size for part, size in excess.items() if size > 0}
+
+
+def shortfalls(run: PlannedRun, usage: Usage) -> Iterator[str]:
+    """Yields a sentence on each thing that does not fit, with the changes that would help."""
+    excess = {part: f"{size / 1e9:.1f} GB" for part, size in excesses(run, usage).items()}
+    if "publish" in excess:
         yield (
-            f"In a weight sync, the trainer's and the servers' weights need {excess / 1e9:.1f} GB more on a GPU. "
+            f"In a weight sync, the trainer's and the servers' weights need {excess['publish']} more on a GPU. "
             "Spread either side over more GPUs."
         )
-    if (excess := phases.generation - gpu_bytes) > 0:
-        yield f"The servers leave the offloaded trainer {excess / 1e9:.1f} GB too little. Lower rollout.memory_share."
+    if "generation" in excess:
+        yield f"The servers leave the offloaded trainer {excess['generation']} too little. Lower rollout.memory_share."
+    if "update" in excess:
+        yield f"The trainer needs {excess['update']} more on a GPU. {_advice(_trainer_remedies(run))}"
+    if run.gpus_of_each_side[1] and not servers_have_room(run):
+        yield f"A server has no room for its longest sequence. {_advice(_server_remedies(run))}"
+    if "host" in excess:
+        yield (
+            f"A node needs {usage.node_host / 1e9:,.0f} GB of host memory, but has "
+            f"{run.hardware.host_memory_gb:,.0f} GB. {_advice(_host_remedies(run))}"
+        )
 
 
-def server_shortfall(config: Config, architecture: Architecture, sharing: Sharing) -> str:
-    remedies = []
-    larger = range(config.rollout.tensor + 1, config.plan.gpus_per_node + 1)
-    if any(not any(server_problems(tensor, architecture)) for tensor in larger):
-        remedies.append("raise rollout.tensor")
-    most = COLOCATED_SERVER_MEMORY / len(run_models(config)) if sharing.colocated else OWN_SERVER_MEMORY
-    if sharing.server_memory < most:
-        remedies.append("raise rollout.memory_share")
-    return f"A server has no room for its longest sequence. {_advice(remedies)}"
-
-
-def host_shortfall(config: Config, host_bytes: int) -> str:
-    remedies = []
-    if config.optimizer.offload:
-        remedies.append("keep the optimizer on the GPUs")
-    if config.rollout.colocate:
-        remedies.append("give the servers GPUs of their own")
-    if config.objective.constructor_kl or config.objective.solver_kl:
-        remedies.append("drop the KL penalty, whose starting weights stay on the host")
-    remedies.append("use nodes with more memory")
-    return (
-        f"A node needs {host_bytes / 1e9:,.0f} GB of host memory, but has {config.plan.host_memory_gb:,.0f} GB. "
-        f"{_advice(remedies)}"
-    )
-
-
-def _trainer_remedies(
-    config: Config, architecture: Architecture, sharing: Sharing, longest_sequence: int
-) -> Iterator[str]:
+def _trainer_remedies(run: PlannedRun) -> Iterator[str]:
     """Yields the changes that save GPU memory, except those that are made already or that the model does not allow."""
-    parallel = config.parallel
-    possible = valid_layouts(architecture.heads, architecture)
-    if parallel.pipeline < architecture.layers:
+    actor, architecture = run.trainer.actor, run.trainer.architecture
+    if actor.parallel.pipeline < architecture.layers:
         yield "raise parallel.pipeline"
-    if parallel.expert < architecture.experts:
+    if actor.parallel.expert < architecture.experts:
         yield "raise parallel.expert"
-    if any(parallel.tensor < layout.tensor <= config.plan.gpus_per_node for layout in possible):
+    possible = valid_layouts(architecture.heads, architecture)
+    if any(actor.parallel.tensor < layout.tensor <= run.hardware.gpus_per_node for layout in possible):
         yield "raise parallel.tensor"
-    if not config.actor.recompute:
+    if not actor.recompute:
         yield "set actor.recompute=true"
-    if not config.optimizer.offload:
+    if not actor.optimizer.offload:
         yield "set optimizer.offload=true"
-    if config.actor.row_tokens > longest_sequence:  # A row always has room for the longest sequence.
+    if actor.row_tokens > run.trainer.longest_sequence:
         yield "lower actor.row_tokens"
-    if sharing.shared_gpus and not (sharing.colocated or config.rollout.max_staleness):
-        yield "set rollout.colocate=true"
-    if sharing.shared_gpus:
+    if run.placement.sharing.colocated:
         yield "give the servers GPUs of their own"
 
 
-def _advice(remedies: list[str]) -> str:
-    *others, last = remedies or ["use GPUs with more memory"]
+def _server_remedies(run: PlannedRun) -> Iterator[str]:
+    sharing = run.placement.sharing
+    larger = range(run.rollout.tensor + 1, run.hardware.gpus_per_node + 1)
+    if any(not any(server_problems(tensor, run.trainer.architecture)) for tensor in larger):
+        yield "raise rollout.tensor"
+    if sharing.server_memory < (COLOCATED_SERVER_MEMORY / len(run.models) if sharing.colocated else OWN_SERVER_MEMORY):
+        yield "raise rollout.memory_share"
+
+
+def _host_remedies(run: PlannedRun) -> Iterator[str]:
+    if run.trainer.actor.optimizer.offload:
+        yield "keep the optimizer on the GPUs"
+    if run.placement.sharing.colocated:
+        yield "give the servers GPUs of their own"
+    if run.trainer.actor.objective.has_kl:
+        yield "drop the KL penalty, whose starting weights stay on the host"
+    yield "use nodes with more memory"
+
+
+def _advice(remedies: Iterator[str]) -> str:
+    *others, last = list(remedies) or ["use GPUs with more memory"]
     sentence = f"{', '.join(others)}, or {last}" if others else last
     return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+# TRANSITION
+models_on_a_gpu = lambda *_: (1, 0)  # noqa

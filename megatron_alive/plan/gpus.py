@@ -1,6 +1,7 @@
 """The speeds that a plan assumes of a GPU."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from megatron_alive.config.gpus import CARDS, find_card
 from megatron_alive.config.schema import PlanConfig
@@ -34,6 +35,7 @@ class Speeds:
 H100 = Speeds(memory=2.8e12, products=700e12, attention=400e12, float32_products=50e12, link=330e9)
 
 
+@cache
 def speeds(name: str, gpus_per_node: int = H100.gpus_per_node) -> Speeds:
     """Returns a card's speeds, taking it to reach the same fractions of its nominal figures as the H100."""
     card, h100 = find_card(name), CARDS["h100"]

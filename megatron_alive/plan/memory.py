@@ -5,13 +5,13 @@ Activations are counted for the planned layers, as `alive plan --trace` runs the
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 
 from megatron_alive.actor.messages import Recomputation
-from megatron_alive.config.layout import stage_layers, stage_ranges
-from megatron_alive.config.schema import Config, ParallelConfig
+from megatron_alive.actor.settings import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
+from megatron_alive.config.layout import stage_ranges
+from megatron_alive.config.schema import ParallelConfig
 from megatron_alive.models.adapters import Lora, adapter_weights
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import (
@@ -24,22 +24,16 @@ from megatron_alive.models.table import (
     head_weights,
     layer_weights,
 )
-from megatron_alive.plan.disk import DTYPE_BYTES
-from megatron_alive.plan.layers import Layers, planned_layers
+from megatron_alive.models.weight_files import SHARD_BYTES
+from megatron_alive.plan.run import Layers, PlannedRun, TrainerSetup
 
 # CUDA's context, NCCL's buffers, and what the allocator holds unused.
 RESERVE = 3 * 10**9
-# A server's own activations and CUDA graphs.
-SERVER_WORKSPACE = 2 * 10**9
 # Transformer Engine's buffers for cuBLAS: one for dense products, and one for each of the experts' four streams.
 CUBLAS_WORKSPACE = 32 * 2**20
 EXPERT_STREAMS = 4
 # How many times the mean load the busiest rank's experts are assumed to get.
 EXPERT_IMBALANCE = 2
-# As in actor/logprobs.py and checkpoint/hf_writer.py, which a plan does not import, since they load torch.
-CHUNK_LOGITS = 2**26
-FUSED_CHUNK_LOGITS = 2**29
-EXPORT_SHARD_BYTES = 2**30
 # Python with torch and Megatron, and what they keep for each tensor.
 PROCESS_BYTES = 10**9
 FLOAT32_BYTES = 4
@@ -76,10 +70,6 @@ class ServerMemory:
     weights: int
     token: int  # one token's keys and values
 
-    def cache(self, allowed: float) -> float:
-        """Returns how many of the `allowed` bytes are left for the KV cache."""
-        return allowed - self.weights - SERVER_WORKSPACE
-
 
 @dataclass(frozen=True)
 class Elements:
@@ -111,43 +101,30 @@ def fullest_stages(stages: int) -> list[int]:
     return sorted({0, min(1, stages - 1), stages - 1})
 
 
-def stage_elements(config: Config, architecture: Architecture, stage: int) -> Elements:
-    return _count_elements(architecture, config.parallel, stage, config.actor.freeze_router, config.lora.adapters)
+def stage_elements(trainer: TrainerSetup, stage: int) -> Elements:
+    actor = trainer.actor
+    return _count_elements(trainer.architecture, actor.parallel, stage, actor.freeze_router, actor.lora)
 
 
-def fixed_recomputation(config: Config, architecture: Architecture, stage: int) -> Recomputation:
-    """Returns what `actor.recompute` means if it is true or false. For `auto` it returns the leanest choice."""
-    layers = stage_layers(architecture.layers, config.parallel.pipeline)[stage]
-    return Recomputation(layers if config.actor.recompute else 0, logits=True)
-
-
-def rank_memory(
-    config: Config,
-    architecture: Architecture,
-    stage: int,
-    longest_sequence: int,
-    recomputation: Recomputation | None = None,
-) -> RankMemory:
+def rank_memory(trainer: TrainerSetup, stage: int, recomputation: Recomputation) -> RankMemory:
     """Returns the memory of the fullest rank of a pipeline stage."""
-    recomputation = recomputation or fixed_recomputation(config, architecture, stage)
-    parallel = config.parallel
-    dtype_bytes = DTYPE_BYTES[config.model.dtype]
-    elements = stage_elements(config, architecture, stage)
+    actor, architecture, dtype_bytes = trainer.actor, trainer.architecture, trainer.dtype_bytes
+    elements = stage_elements(trainer, stage)
 
     weights = (elements.buffered + elements.frozen) * dtype_bytes
     gradients = elements.buffered * FLOAT32_BYTES
     # Adam has two moments. Float32 weights are their own master weights, and others need a third tensor.
     optimizer_tensors = 2 if dtype_bytes == FLOAT32_BYTES else 3
-    slow_copy = elements.optimized * FLOAT32_BYTES if config.objective.has_slow_copy else 0
+    slow_copy = elements.optimized * FLOAT32_BYTES if actor.objective.has_slow_copy else 0
     optimizer = elements.optimized * optimizer_tensors * FLOAT32_BYTES + slow_copy
 
     # Loading holds a weight's parts and their join.
     host = PROCESS_BYTES + 2 * dtype_bytes * elements.largest
-    if (config.objective.constructor_kl or config.objective.solver_kl) and not config.lora.rank:
+    if actor.objective.has_kl and not actor.lora:
         host += 2 * weights  # the starting weights, and the present ones while those are swapped in
     if slow_copy:
         host += elements.optimized * dtype_bytes  # the present weights, while it takes their place
-    if config.optimizer.offload:
+    if actor.optimizer.offload:
         optimizer = 0
         host += slow_copy
         host += 4 * elements.optimized * FLOAT32_BYTES  # master weights, two moments, and a copy of the gradients
@@ -157,14 +134,12 @@ def rank_memory(
     publishing = 0
     if stage == 0:  # Rank 0 exports and publishes.
         whole_model = dtype_bytes * parameter_counts(architecture).total
-        host += min(whole_model, EXPORT_SHARD_BYTES)  # It holds a file's tensors and the next one.
-        bucket = min(whole_model, int(config.rollout.bucket_mb * 2**20))
-        publishing = 2 * dtype_bytes * _largest_block(architecture) + bucket
+        host += min(whole_model, SHARD_BYTES)  # It holds a file's tensors and the next one.
+        publishing = 2 * dtype_bytes * _largest_block(architecture) + min(whole_model, trainer.bucket_bytes)
 
-    tokens = max(config.actor.row_tokens, longest_sequence)
-    imbalance = EXPERT_IMBALANCE if parallel.expert > 1 else 1
-    even = _activations(config, architecture, stage, tokens, recomputation, expert_load=1)
-    uneven = _activations(config, architecture, stage, tokens, recomputation, expert_load=imbalance)
+    imbalance = EXPERT_IMBALANCE if actor.parallel.expert > 1 else 1
+    even = _activations(trainer, stage, recomputation, expert_load=1)
+    uneven = _activations(trainer, stage, recomputation, expert_load=imbalance)
     # Before the optimizer exists, the weights that train are held twice while DDP moves them into its buffer.
     transient = max(even, elements.buffered * dtype_bytes - optimizer)
     return RankMemory(
@@ -178,14 +153,8 @@ def rank_memory(
     )
 
 
-def largest_rank(stages: Sequence[RankMemory]) -> RankMemory:
-    """Returns a rank that holds, of each kind of memory, as much as the stage that has the most."""
-    return RankMemory(*map(max, zip(*map(astuple, stages), strict=True)))
-
-
-def server_memory(config: Config, architecture: Architecture) -> ServerMemory:
-    dtype_bytes = DTYPE_BYTES[config.model.dtype]
-    tensor = config.rollout.tensor
+def server_memory(run: PlannedRun) -> ServerMemory:
+    architecture, dtype_bytes, tensor = run.trainer.architecture, run.trainer.dtype_bytes, run.rollout.tensor
     if latent := architecture.features.latent:  # Every GPU caches the whole latent vector.
         cached = latent.key_value_rank + latent.rotary_size
     else:
@@ -271,18 +240,14 @@ def _round_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple
 
 
-def _activations(
-    config: Config, architecture: Architecture, stage: int, tokens: int, recomputation: Recomputation, expert_load: int
-) -> int:
+def _activations(trainer: TrainerSetup, stage: int, recomputation: Recomputation, expert_load: int) -> int:
     """Returns the bytes that the backward pass keeps, and on top the larger of the head's work and one layer's."""
-    parallel = config.parallel
-    dtype_bytes = DTYPE_BYTES[config.model.dtype]
-    layers = stage_layers(architecture.layers, parallel.pipeline)[stage]
+    architecture, parallel, dtype_bytes = trainer.architecture, trainer.actor.parallel, trainer.dtype_bytes
+    tokens, layers, kind = trainer.row_tokens, trainer.stage_layers[stage], trainer.layers
     column_bytes = tokens * dtype_bytes // parallel.tensor  # for one element of every token of the row
-    kind = planned_layers(config)
-    saved, transient = (elements * column_bytes for elements in layer_elements(architecture, kind, expert_load))
+    saved, transient = (elements * column_bytes for elements in _layer_elements(architecture, kind, expert_load))
     # LoRA's merged weights are saved like activations, and have a gradient while their layer is worked on.
-    merged_bytes = stage_elements(config, architecture, stage).merged * dtype_bytes // layers
+    merged_bytes = stage_elements(trainer, stage).merged * dtype_bytes // layers
     saved += merged_bytes
     transient += merged_bytes
     if architecture.experts and not merged_bytes:  # The experts' gradient exists before it is added to the buffer.
@@ -294,7 +259,7 @@ def _activations(
     kept = (layers - recomputation.layers) * saved
     last_row = max(kept, saved) + transient
     if stage == parallel.pipeline - 1:
-        last_row = max(last_row, kept + _head_bytes(config, architecture, tokens, recomputation))
+        last_row = max(last_row, kept + _head_bytes(trainer, recomputation))
     other_rows = parallel.pipeline - stage - 1
     lasting = _lasting_bytes(architecture, kind, layers, tokens // parallel.tensor)
     return other_rows * (inputs + kept) + inputs + last_row + lasting
@@ -311,7 +276,7 @@ def _lasting_bytes(architecture: Architecture, kind: Layers, layers: int, own_to
     return layers * own_tokens * experts * (1 + 2 * 4) + (1 + EXPERT_STREAMS) * CUBLAS_WORKSPACE
 
 
-def layer_elements(architecture: Architecture, kind: Layers, expert_load: int) -> tuple[int, int]:
+def _layer_elements(architecture: Architecture, kind: Layers, expert_load: int) -> tuple[int, int]:
     """Returns the elements that a layer saves of each token for the backward pass, and those it holds only briefly."""
     hidden, mlp = architecture.hidden_size, architecture.mlp_size
     queries = architecture.heads * architecture.head_size
@@ -334,18 +299,24 @@ def layer_elements(architecture: Architecture, kind: Layers, expert_load: int) -
     return saved, transient
 
 
-def _head_bytes(config: Config, architecture: Architecture, tokens: int, recomputation: Recomputation) -> int:
-    dtype_bytes = DTYPE_BYTES[config.model.dtype]
-    logit_bytes = FLOAT32_BYTES if config.model.float32_head else dtype_bytes
-    logits = tokens * architecture.vocabulary // config.parallel.tensor
-    is_fused = config.actor.compile is not False
+def _head_bytes(trainer: TrainerSetup, recomputation: Recomputation) -> int:
+    actor, architecture, dtype_bytes = trainer.actor, trainer.architecture, trainer.dtype_bytes
+    logit_bytes = FLOAT32_BYTES if actor.float32_head else dtype_bytes
+    logits = trainer.row_tokens * architecture.vocabulary // actor.parallel.tensor
+    is_fused = actor.compiles(on_gpu=True)
     chunk = min(logits, FUSED_CHUNK_LOGITS if is_fused else CHUNK_LOGITS)
     held = logit_bytes * (chunk if recomputation.logits else logits)
     if not is_fused:
         held += FLOAT32_BYTES * chunk
     elif logit_bytes != dtype_bytes:  # Their gradient is rounded for its products.
         held += dtype_bytes * chunk
-    hidden_copies = 3 * tokens * architecture.hidden_size * dtype_bytes
+    hidden_copies = 3 * trainer.row_tokens * architecture.hidden_size * dtype_bytes
     # The embedding's gradient exists whole before it is added to the buffer.
-    embedding_gradient = 0 if config.lora.rank else architecture.vocabulary * architecture.hidden_size * dtype_bytes
-    return max(held + hidden_copies, embedding_gradient // config.parallel.tensor)
+    embedding_gradient = 0 if actor.lora else architecture.vocabulary * architecture.hidden_size * dtype_bytes
+    return max(held + hidden_copies, embedding_gradient // actor.parallel.tensor)
+
+
+# TRANSITION
+def fixed_recomputation(config, architecture, stage):
+    layers = len(stage_ranges(architecture.layers, config.parallel.pipeline)[stage])
+    return Recomputation(layers if config.actor.recompute else 0, logits=True)

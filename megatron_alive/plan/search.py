@@ -1,88 +1,262 @@
-"""`alive plan --gpus N`: the layouts that fit, beside the plan of the given settings, or else what would fit."""
+"""`alive plan --gpus N`: the layouts that fit, ranked by their modelled step time, or else what would fit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from math import ceil
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
 
+from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
-from megatron_alive.config.gpus import CARDS, USUAL_CARDS, find_card
-from megatron_alive.config.layout import model_problems
-from megatron_alive.config.run_models import run_models
+from megatron_alive.config.gpus import CARDS, USUAL_CARDS
+from megatron_alive.config.keys import with_values
+from megatron_alive.config.layout import server_problems, valid_layouts
 from megatron_alive.config.schema import Config, ParallelConfig
-from megatron_alive.models.architecture import Architecture
-from megatron_alive.plan.estimate import Plan, checked_architecture, make_plan
-from megatron_alive.plan.layouts import Layout, LayoutSearch
-from megatron_alive.process.sharing import colocation_problems
+from megatron_alive.config.variants import resolve
+from megatron_alive.plan import fit, roofline
+from megatron_alive.plan.estimate import checked_run
+from megatron_alive.plan.memory import RankMemory, fullest_stages, rank_memory
+from megatron_alive.plan.recomputation import fixed_recomputation
+from megatron_alive.plan.run import PlannedRun, TrainerSetup
+from megatron_alive.process.placement import OWN_SERVER_MEMORY, cluster_placement
 
 MOST_GPUS = 4096
+SHOWN_LAYOUTS = 5
+MOST_STAGES = 16
+ROW_TOKENS = (4096, 8192, 16384, 32768)
+# Activations are estimated to within 15%, so a layout must have this share of them to spare.
+ACTIVATION_MARGIN = 0.2
+# Trainers of every number of nodes up to this are tried, and larger ones by doubling.
+EVERY_NODE_COUNT = 8
 # The numbers of nodes that are tried when too few GPUs were given.
 MORE_NODES = (2, 3, 4, 6, 8, 12, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
+class Layout:
+    """The fields are the keys of an entry of `layouts` in `alive plan --json`. Sizes are in bytes."""
+
+    settings: list[str]
+    gpus: int  # in all, which may be fewer than were given
+    trainer_gpus: int
+    server_gpus: int
+    shared_gpus: bool  # the same as `colocated`, for the scripts that read it
+    colocated: bool
+    rank_bytes: int  # on the fullest trainer GPU, without a server's share
+    node_host_bytes: int
+    step_seconds: roofline.StepSeconds
+    hours_range: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Search:
-    gpus: int
+    given: PlannedRun  # with one rank, if the given layout fails
     layouts: list[Layout]  # fastest first
     would_fit: list[str]  # if there is no layout
-    planned: Config  # the settings that `plan` describes
-    plan: Plan
 
 
-def search_layouts(config: Config, known_problems: Sequence[str], gpus: int, traced: bool) -> Search:
+def search_layouts(config: Config, known_problems: Sequence[str], gpus: int) -> Search:
     """Searches the layouts. The given one need not suit the model, since it is about to be replaced."""
     problems = list(known_problems)
     if not 1 <= gpus <= MOST_GPUS:
         problems.append(f"--gpus is {gpus}, but should be the number of GPUs in all, from 1 to {MOST_GPUS}.")
     if not config.plan.gpu and not any(problem.startswith("plan.gpu ") for problem in problems):
         problems.append("--gpus needs to know the GPU. Add --gpu with its name, such as h100, or memory, such as 48GB.")
-    simplest = config.model_copy(update={"parallel": ParallelConfig()}).changed("rollout", colocate=False)
-    if not any(model.given_urls for model in run_models(config)):  # The size of running servers is no choice.
-        simplest = simplest.changed("rollout", tensor=1)
-    architecture = checked_architecture(simplest, problems)
-
-    planned = config
-    unsuitable = list(model_problems(config, architecture))
-    if config.rollout.colocate:
-        unsuitable += colocation_problems(config, on_gpu=True)
-    if unsuitable:
-        problem = unsuitable[0]
+    one_rank: dict[str, object] = {f"parallel.{key}": 1 for key in ParallelConfig.model_fields}
+    if not any(model.given_urls for model in resolve(config).models):  # The size of running servers is no choice.
+        one_rank["rollout.tensor"] = 1
+    simplest = checked_run(with_values(config, one_rank | {"rollout.colocate": False}), problems)
+    try:
+        given = checked_run(config)
+    except UserError as error:
+        given, problem = simplest, error.problems[0]
         warn(f"Apart from the layouts found, the figures are those of one rank, as the given layout fails: {problem}")
-        planned = simplest
-    search = LayoutSearch(config, architecture)
+    # Measured rates are those of another layout.
+    search = _LayoutSearch(_on(simplest, sampled_tokens_per_second=None, trained_tokens_per_second=None))
     layouts = search.best(gpus)
-    would_fit = [] if layouts else _what_would_fit(config, architecture, search, gpus)
-    return Search(gpus, layouts, would_fit, planned, make_plan(planned, traced=traced))
+    return Search(given, layouts, [] if layouts else search.what_would_fit(gpus))
 
 
-def _what_would_fit(config: Config, architecture: Architecture, search: LayoutSearch, gpus: int) -> list[str]:
-    """Returns each single change of hardware with which some layout fits."""
-    assert config.plan.gpu
-    changes = []
-    if host_bytes := search.least_host_bytes(gpus):
-        gigabytes = ceil(host_bytes / 10**9)
-        changes.append(f"It fits with {gigabytes:,} GB of host memory on each node: --host-memory {gigabytes}")
-
-    slots = config.plan.gpus_per_node
-    counts = [*range(2, slots + 1), *(nodes * slots for nodes in MORE_NODES)]
-    for count in counts:
-        if gpus < count <= MOST_GPUS and (layouts := search.best(count)):
-            changes.append(f"It fits {count} of these GPUs{_host_need(config, layouts)}: --gpus {count}")
-            break
-
-    for name in USUAL_CARDS:
-        card = CARDS[name]
-        is_larger = card.bytes > find_card(config.plan.gpu).bytes
-        if is_larger and (layouts := LayoutSearch(config.changed("plan", gpu=name), architecture).best(gpus)):
-            changes.append(f"It fits {gpus} GPU(s) of {card.gigabytes:g} GB{_host_need(config, layouts)}: --gpu {name}")
-            break
-    return changes or [
-        "No single change of hardware is enough. Try more and larger GPUs together, a smaller model, or shorter texts."
-    ]
+def _on(run: PlannedRun, **hardware: object) -> PlannedRun:
+    return replace(run, hardware=run.hardware.model_copy(update=hardware))
 
 
-def _host_need(config: Config, layouts: list[Layout]) -> str:
-    """Returns a clause on the host memory that these layouts take, unless that was checked."""
-    if config.plan.host_memory_gb:
-        return ""
-    least = min(layout.node_host_bytes for layout in layouts)
-    return f", with {ceil(least / 10**9):,} GB of host memory a node"
+@dataclass(frozen=True)
+class _Trainer:
+    """One way to set the trainer up, which fits a GPU that it has to itself."""
+
+    setup: TrainerSetup
+    stages: list[RankMemory]  # those that may be the fullest
+    needed_bytes: float  # with the margin
+    seconds: float
+
+
+class _LayoutSearch:
+    """Tries each way to divide the GPUs between the trainer and the servers, with the fastest trainer that fits it."""
+
+    def __init__(self, run: PlannedRun) -> None:
+        assert run.gpu_bytes
+        self._run = run
+        self._gpu_bytes = run.gpu_bytes
+        self._slots = run.hardware.gpus_per_node
+        self._tasks = run.workload.records * max((role.prefixes for role in run.workload.roles), default=0) or 1
+        self._starts_servers = any(model.servers for model in run.models)
+        self._server_sizes = [run.rollout.tensor]
+        if self._starts_servers and not any(model.given_urls for model in run.models):
+            sizes = range(1, self._slots + 1)
+            self._server_sizes = [size for size in sizes if not any(server_problems(size, run.trainer.architecture))]
+        self._trainers_by_ranks: dict[int, list[_Trainer]] = {}
+
+    def best(self, gpus: int) -> list[Layout]:
+        """Returns the fastest layouts. Of two that are equally fast, the one with fewer GPUs comes first.
+
+        On a host of unknown size the optimizer is offloaded only where the settings do so, or nothing else fits.
+        """
+        may_offload = bool(self._run.hardware.host_memory_gb) or self._run.trainer.actor.optimizer.offload
+        layouts = list(self._layouts(gpus, may_offload))
+        if not (layouts or may_offload):
+            layouts = list(self._layouts(gpus, may_offload=True))
+        return sorted(layouts, key=lambda layout: (layout.step_seconds.total, layout.gpus))[:SHOWN_LAYOUTS]
+
+    def what_would_fit(self, gpus: int) -> list[str]:
+        """Returns each single change of hardware with which some layout fits."""
+        changes = []
+        on_any_host = (_on(split, host_memory_gb=None) for split in self._splits(gpus))
+        if hosts := [usage.node_host for split in on_any_host for _, usage in self._fitting(split, may_offload=True)]:
+            gigabytes = math.ceil(min(hosts) / 10**9)
+            changes.append(f"It fits with {gigabytes:,} GB of host memory on each node: --host-memory {gigabytes}")
+        for count in [*range(2, self._slots + 1), *(nodes * self._slots for nodes in MORE_NODES)]:
+            if gpus < count <= MOST_GPUS and (layouts := self.best(count)):
+                changes.append(f"It fits {count} of these GPUs{self._host_need(layouts)}: --gpus {count}")
+                break
+        for name in USUAL_CARDS:
+            card = CARDS[name]
+            if card.bytes > self._gpu_bytes and (layouts := _LayoutSearch(_on(self._run, gpu=name)).best(gpus)):
+                host_need = self._host_need(layouts)
+                changes.append(f"It fits {gpus} GPU(s) of {card.gigabytes:g} GB{host_need}: --gpu {name}")
+                break
+        return changes or [
+            "No single change of hardware is enough. Try more and larger GPUs together, a smaller model, or shorter "
+            "texts."
+        ]
+
+    def _host_need(self, layouts: list[Layout]) -> str:
+        """Returns a clause on the host memory that these layouts take, unless that was checked."""
+        if self._run.hardware.host_memory_gb:
+            return ""
+        least = min(layout.node_host_bytes for layout in layouts)
+        return f", with {math.ceil(least / 10**9):,} GB of host memory a node"
+
+    def _layouts(self, gpus: int, may_offload: bool) -> Iterator[Layout]:
+        for split in self._splits(gpus):
+            if not (fastest := next(self._fitting(split, may_offload), None)):
+                continue
+            trainer, usage = fastest
+            run = replace(split, trainer=trainer.setup)
+            seconds = roofline.step_seconds(run, trainer.seconds, usage.offloaded)
+            trainer_gpus, server_gpus = run.gpus_of_each_side
+            yield Layout(
+                settings=self._settings(run),
+                gpus=run.gpus,
+                trainer_gpus=trainer_gpus,
+                server_gpus=server_gpus if self._starts_servers else 0,
+                shared_gpus=run.placement.sharing.colocated,
+                colocated=run.placement.sharing.colocated,
+                rank_bytes=max(stage.gpu for stage in trainer.stages),
+                node_host_bytes=usage.node_host,
+                step_seconds=seconds,
+                hours_range=roofline.hours_range(run, seconds),
+            )
+
+    def _fitting(self, split: PlannedRun, may_offload: bool) -> Iterator[tuple[_Trainer, fit.Usage]]:
+        """Yields the trainers that fit beside these servers, fastest first."""
+        for trainer in self._trainers(split.models[0].ranks):
+            if may_offload or not trainer.setup.actor.optimizer.offload:
+                usage = fit.usage_of(split, trainer.stages, trainer.needed_bytes)
+                if not fit.excesses(split, usage):
+                    yield trainer, usage
+
+    def _splits(self, gpus: int) -> Iterator[PlannedRun]:
+        """Yields the run with each number of ranks and kind of servers, and as many of those as help and have room."""
+        nodes = gpus // self._slots
+        node_counts = {*range(1, EVERY_NODE_COUNT + 1), *(2**power for power in range(nodes.bit_length())), nodes}
+        # These are what the most servers that are of any use would leave.
+        node_counts |= {nodes - math.ceil(self._tasks * tensor / self._slots) for tensor in self._server_sizes}
+        # A trainer takes part of one node, or whole nodes.
+        sizes = sorted({*range(1, self._slots), *(count * self._slots for count in node_counts)})
+        # A task stays on one server, so a server helps only if it lowers the most tasks that any has.
+        tasks = self._tasks
+        useful = {math.ceil(tasks / math.ceil(tasks / count)) for count in range(1, min(tasks, gpus) + 1)}
+        schedules = (False, True) if self._starts_servers else (False,)
+        for ranks, colocate, tensor in product(sizes, schedules, self._server_sizes):
+            if not (0 < ranks <= gpus and self._trainers(ranks)):
+                continue
+            for servers in sorted(useful, reverse=True):
+                with suppress(UserError):  # These cannot take turns, or do not suit the nodes.
+                    split = self._split(ranks, colocate, tensor, servers)
+                    if split.gpus <= gpus:
+                        if not self._starts_servers or fit.servers_have_room(split):
+                            yield split
+                        break
+
+    def _split(self, ranks: int, colocate: bool, tensor: int, servers: int) -> PlannedRun:
+        run = self._run
+        policy, *others = [replace(model, ranks=ranks if model.trains else 0) for model in run.models]
+        models = (replace(policy, servers=servers) if policy.servers else policy, *others)
+        rollout = run.rollout
+        if self._starts_servers:
+            # A recipe's smaller share is meant for GPUs on which its servers take turns.
+            share, transport = max(OWN_SERVER_MEMORY, rollout.memory_share or 0), rollout.transport
+            if colocate:
+                share = fit.largest_server_share(models, self._gpu_bytes)
+                transport = "auto" if transport == "nccl" else transport
+            chosen = {"servers": servers, "tensor": tensor, "colocate": colocate, "memory_share": share}
+            rollout = rollout.model_copy(update=chosen | {"transport": transport})
+        placement = cluster_placement(models, rollout, self._slots, on_gpu=True)
+        return replace(run, models=models, rollout=rollout, placement=placement)
+
+    def _trainers(self, ranks: int) -> list[_Trainer]:
+        """Returns the trainers of so many ranks that fit, fastest first."""
+        if ranks not in self._trainers_by_ranks:
+            # A smaller row saves nothing, since the longest sequence gets a row of its own length.
+            longest = self._run.trainer.longest_sequence
+            row_sizes = [longest, *(tokens for tokens in ROW_TOKENS if tokens > longest)]
+            fitting = []
+            for parallel in valid_layouts(ranks, self._run.trainer.architecture):
+                tensor_spans_nodes = ranks > self._slots and self._slots % parallel.tensor
+                if tensor_spans_nodes or parallel.pipeline > MOST_STAGES:
+                    continue
+                if self._trainer(parallel, True, True, longest):  # If the leanest is too large, all are.
+                    choices = product((False, True), (False, True), row_sizes)
+                    fitting += [trainer for choice in choices if (trainer := self._trainer(parallel, *choice))]
+            self._trainers_by_ranks[ranks] = sorted(fitting, key=lambda each: (each.seconds, each.needed_bytes))
+        return self._trainers_by_ranks[ranks]
+
+    def _trainer(self, parallel: ParallelConfig, offload: bool, recompute: bool, row_tokens: int) -> _Trainer | None:
+        """Returns the trainer with these settings, or None if it is too large for the GPU."""
+        given = self._run.trainer
+        optimizer = given.actor.optimizer.model_copy(update={"offload": offload})
+        actor = replace(given.actor, parallel=parallel, optimizer=optimizer, recompute=recompute, row_tokens=row_tokens)
+        setup = replace(given, actor=actor)
+        recomputed = fixed_recomputation(setup)
+        stages = [rank_memory(setup, stage, recomputed[stage]) for stage in fullest_stages(parallel.pipeline)]
+        needed_bytes = max(stage.gpu + ACTIVATION_MARGIN * stage.activations for stage in stages)
+        if needed_bytes > self._gpu_bytes:
+            return None
+        seconds = roofline.update_seconds(replace(self._run, trainer=setup), recomputed)
+        return _Trainer(setup, stages, needed_bytes, seconds)
+
+    def _settings(self, run: PlannedRun) -> list[str]:
+        """Returns all that the search chose, and the hardware, so that the layout holds over any recipe."""
+        actor, hardware = run.trainer.actor, run.hardware
+        values = {f"parallel.{key}": value for key, value in actor.parallel}
+        values |= {"actor.recompute": actor.recompute, "actor.row_tokens": actor.row_tokens}
+        values["optimizer.offload"] = actor.optimizer.offload
+        if self._starts_servers:
+            keys = "servers", "tensor", "colocate", "memory_share"
+            values |= {f"rollout.{key}": getattr(run.rollout, key) for key in keys}
+        if run.rollout.transport != self._run.rollout.transport:
+            values["rollout.transport"] = run.rollout.transport
+        keys_given = [key for key in ("gpu", "gpus_per_node", "host_memory_gb") if key in hardware.model_fields_set]
+        values |= {f"plan.{key}": getattr(hardware, key) for key in keys_given}
+        return [f"{key}={str(value).lower().removesuffix('.0')}" for key, value in values.items() if value is not None]

@@ -1,72 +1,88 @@
-"""Formats a plan as the text that `alive plan` prints."""
+"""Formats a plan as `alive plan` prints it."""
 
+import json
 import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
 
 from megatron_alive.config.schema import Config
-from megatron_alive.plan.estimate import Plan
-from megatron_alive.plan.hours import StepSeconds, hours_basis, run_steps
-from megatron_alive.plan.layers import LAYER_NAMES
-from megatron_alive.plan.layouts import Layout
+from megatron_alive.plan.estimate import Plan, checked_run, estimate, hours_basis
+from megatron_alive.plan.fit import Phases
 from megatron_alive.plan.recomputation import describe_recomputation
-from megatron_alive.plan.search import Search
+from megatron_alive.plan.roofline import StepSeconds
+from megatron_alive.plan.run import PlannedRun
+from megatron_alive.plan.search import Layout, Search, search_layouts
 from megatron_alive.plan.trace import Trace
-from megatron_alive.plan.turns import Phases
-from megatron_alive.plan.workload import evaluations
 
+LAYER_NAMES = {"transformer_engine": "Transformer Engine's layers", "torch": "torch's layers"}
 LABEL_WIDTH = 20
 PROSE_WIDTH = 96
 RATES = ("sampled_tokens_per_second", "trained_tokens_per_second")
 FOOTNOTE = "* An estimate, not checked on a GPU. `alive launch --smoke` measures memory and hours."
 
 
-def describe(config: Config, plan: Plan, has_searched: bool = False) -> str:
+def plan_report(config: Config, known_problems: Sequence[str], gpus: int | None, traced: bool, as_json: bool) -> str:
+    """Returns the plan of these settings, and with `gpus` the layouts that fit so many."""
+    if gpus is None:
+        run = checked_run(config, known_problems)
+        plan = estimate(run, traced)
+        return json.dumps(asdict(plan), indent=2) if as_json else _describe(run, plan, has_searched=False)
+    search = search_layouts(config, known_problems, gpus)
+    plan = estimate(search.given, traced)
+    if as_json:
+        found = {"layouts": [asdict(layout) for layout in search.layouts], "would_fit": search.would_fit}
+        return json.dumps(asdict(plan) | found, indent=2)
+    layouts = _describe_search(search, gpus)
+    return f"{_describe(search.given, plan, has_searched=True)}\n\n{layouts}" if traced else layouts
+
+
+def _describe(run: PlannedRun, plan: Plan, has_searched: bool) -> str:
     """Returns the plan in sections of labelled lines, and then whether it fits the GPU."""
     sections = {
-        config.model.path: _model_rows(config, plan),
-        f"The fullest trainer GPU, with {LAYER_NAMES[plan.layers]}": _trainer_rows(config, plan),
+        run.models[0].path: _model_rows(run, plan),
+        f"The fullest trainer GPU, with {LAYER_NAMES[plan.layers]}": _trainer_rows(run, plan),
         "A server's GPU": _server_rows(plan),
-        f"A step, with outputs at {config.plan.response_share:.0%} of their limits": _step_rows(plan),
-        f"The run of {run_steps(config, plan.tokens):,} steps": _run_rows(config, plan),
+        f"A step, with outputs at {run.hardware.response_share:.0%} of their limits": _step_rows(plan),
+        f"The run of {run.workload.steps:,} steps": _run_rows(run, plan),
     }
     if plan.phases:
         sections["The fullest GPU, in each phase of a step"] = _phase_rows(plan.phases)
     if plan.trace:
         title = f"One full row, traced on shapes alone for the {plan.trace.gpu}"
-        sections[title] = _trace_rows(config, plan, plan.trace)
+        sections[title] = _trace_rows(run, plan, plan.trace)
     lines = _section_lines(sections)
     if plan.gpu_bytes:
         verdict = "fits" if plan.fits else "does not fit"
         basis = "the trace and the headroom" if plan.trace else "these estimates"
-        lines.append(f"By {basis} it {verdict} the {_gpu(config, plan.gpu_bytes)}.")
+        lines.append(f"By {basis} it {verdict} the {_gpu(run)}.")
     lines += plan.shortfalls
     if plan.shortfalls and not has_searched:
         lines.append("With `--gpus N`, `alive plan` finds the layouts that fit N GPUs.")
     return "\n".join([*lines, FOOTNOTE])
 
 
-def describe_search(config: Config, search: Search) -> str:
+def _describe_search(search: Search, gpus: int) -> str:
     """Returns the layouts that fit, each with its settings on one line, or else what would fit."""
-    plan = search.plan
-    assert plan.gpu_bytes
-    hardware = f"{search.gpus} × {_gpu(config, plan.gpu_bytes)}"
-    if search.gpus > config.plan.gpus_per_node:
-        hardware += f", {config.plan.gpus_per_node} to a node"
-    if config.plan.host_memory_gb:
-        hardware += f", with {config.plan.host_memory_gb:,.0f} GB of host memory a node"
+    run = search.given
+    hardware = f"{gpus} × {_gpu(run)}"
+    if gpus > run.hardware.gpus_per_node:
+        hardware += f", {run.hardware.gpus_per_node} to a node"
+    if run.hardware.host_memory_gb:
+        hardware += f", with {run.hardware.host_memory_gb:,.0f} GB of host memory a node"
     if not search.layouts:
-        return "\n".join([f"No layout of {config.model.path} fits {hardware}.", *search.would_fit])
+        return "\n".join([f"No layout of {run.models[0].path} fits {hardware}.", *search.would_fit])
 
-    lines = [f"Layouts of {config.model.path} that fit {hardware}, fastest first", ""]
-    steps = run_steps(config, plan.tokens)
+    lines = [f"Layouts of {run.models[0].path} that fit {hardware}, fastest first", ""]
+    steps = run.workload.steps
     sections = {
         f"{number}. {_division(layout)}": _layout_rows(layout, steps) for number, layout in enumerate(search.layouts, 1)
     }
     lines += _section_lines(sections)
     lines.append("Add a layout's settings after your own, for `alive plan`, `alive train` or `alive launch`.")
-    lines.append(f"The figures are for {LAYER_NAMES[plan.layers]}.")
-    if not config.plan.host_memory_gb:
+    lines.append(f"The figures are for {LAYER_NAMES[run.trainer.layers]}.")
+    if not run.hardware.host_memory_gb:
         lines.append("Host memory was not checked. Give a node's with --host-memory.")
-    return "\n".join([*lines, *textwrap.wrap(f"* {hours_basis(config)}", PROSE_WIDTH + LABEL_WIDTH)])
+    return "\n".join([*lines, *textwrap.wrap(f"* {hours_basis(run.hardware)}", PROSE_WIDTH + LABEL_WIDTH)])
 
 
 def _section_lines(sections: dict[str, dict[str, str]]) -> list[str]:
@@ -79,10 +95,10 @@ def _section_lines(sections: dict[str, dict[str, str]]) -> list[str]:
     return lines
 
 
-def _gpu(config: Config, gpu_bytes: int) -> str:
-    name = config.plan.gpu or ""
+def _gpu(run: PlannedRun) -> str:
+    name, size = run.hardware.gpu or "", _size(run.gpu_bytes or 0)
     is_only_a_size = name[0].isdigit()
-    return f"GPU of {_size(gpu_bytes)}" if is_only_a_size else f"{name} ({_size(gpu_bytes)})"
+    return f"GPU of {size}" if is_only_a_size else f"{name} ({size})"
 
 
 def _division(layout: Layout) -> str:
@@ -92,8 +108,6 @@ def _division(layout: Layout) -> str:
         return "1 GPU trains and generates"
     if layout.colocated:
         return f"{layout.gpus} GPUs in turns: {layout.trainer_gpus} train, and then {layout.server_gpus} generate"
-    if layout.shared_gpus:
-        return f"{layout.gpus} shared GPUs: {layout.trainer_gpus} train and {layout.server_gpus} generate"
     return f"{layout.gpus} GPUs: {layout.trainer_gpus} train and {layout.server_gpus} generate"
 
 
@@ -121,14 +135,12 @@ def _hours_range(hours: tuple[float, float]) -> str:
     return f"{least:.2g} to {most:,.0f}" if most >= 10 else f"{least:.2g} to {most:.2g}"
 
 
-def _model_rows(config: Config, plan: Plan) -> dict[str, str]:
-    parallel, rollout = config.parallel, config.rollout
+def _model_rows(run: PlannedRun, plan: Plan) -> dict[str, str]:
+    parallel, rollout = run.trainer.actor.parallel, run.rollout
     layout = f"TP {parallel.tensor} × PP {parallel.pipeline} × DP {parallel.data}, EP {parallel.expert}"
     servers = f"{plan.server_gpus // rollout.tensor} × TP {rollout.tensor}"
-    if rollout.colocate:
+    if run.placement.sharing.colocated:
         servers += " on the same, in turns"
-    elif rollout.shared_gpus:
-        servers += " on the same"
     else:
         servers = f"{plan.server_gpus} GPU(s): {servers}"
     return {
@@ -138,10 +150,9 @@ def _model_rows(config: Config, plan: Plan) -> dict[str, str]:
     }
 
 
-def _trainer_rows(config: Config, plan: Plan) -> dict[str, str]:
+def _trainer_rows(run: PlannedRun, plan: Plan) -> dict[str, str]:
     fullest = max(plan.stages, key=lambda stage: stage.gpu)
-    node_ranks = min(config.plan.gpus_per_node, plan.trainer_gpus)
-    node = f"{_size(plan.node_host_bytes)} for a node with {node_ranks}"
+    node = f"{_size(plan.node_host_bytes)} for a node with {run.placement.count('trainer', 0)}"
     return {
         "weights": _size(fullest.weights),
         "gradients": _size(fullest.gradients),
@@ -180,39 +191,37 @@ def _step_rows(plan: Plan) -> dict[str, str]:
     }
 
 
-def _run_rows(config: Config, plan: Plan) -> dict[str, str]:
-    disk, scored = plan.disk, evaluations(config, run_steps(config, plan.tokens))
-    teacher_calls = f"up to {plan.teacher_calls:,}"
-    if not config.teacher.model:
-        teacher_calls += ", if a teacher is set"
+def _run_rows(run: PlannedRun, plan: Plan) -> dict[str, str]:
+    disk, scored = plan.disk, run.workload.evaluations(run.workload.steps)
+    condition = "" if run.workload.has_teacher else ", if a teacher is set"
     return {
         "disk": f"{_size(disk.total)}: checkpoints {_size(disk.checkpoints)} ({_size(disk.one_checkpoint)} each), "
         f"snapshots {_size(disk.snapshots)}, export {_size(disk.export)}, best {_size(disk.best)}, "
         f"records * {_size(disk.records)}",
         "evaluations *": f"{scored:,} of {plan.step_seconds.evaluation:,.0f} s each" if scored else "none",
-        "teacher's calls": teacher_calls,
-        "hours *": _hours(config, plan),
+        "teacher's calls": f"up to {plan.teacher_calls:,}{condition}",
+        "hours *": _hours(run, plan),
     }
 
 
-def _hours(config: Config, plan: Plan) -> str:
+def _hours(run: PlannedRun, plan: Plan) -> str:
     if plan.hours_range is None:
         return f"{plan.hours:,.1f}"
-    missing = " and ".join(f"plan.{rate}" for rate in RATES if not getattr(config.plan, rate))
+    missing = " and ".join(f"plan.{rate}" for rate in RATES if not getattr(run.hardware, rate))
     note = f"{plan.hours_basis} For one figure, measure and set {missing}."
     return "\n".join([_hours_range(plan.hours_range), *textwrap.wrap(note, PROSE_WIDTH)])
 
 
-def _trace_rows(config: Config, plan: Plan, trace: Trace) -> dict[str, str]:
+def _trace_rows(run: PlannedRun, plan: Plan, trace: Trace) -> dict[str, str]:
     update = f"{trace.update_seconds:.2f} s, to sum the gradients and step"
-    if config.optimizer.offload:
+    if run.trainer.actor.optimizer.offload:
         update += ", without Adam's own time on the host"
     kernels = trace.kernels
     if trace.layers != plan.layers:
         kernels += "\nThe run's are Transformer Engine's, whose Python is not here. `make setup` fetches it."
     return {
         "kernels": kernels,
-        "rank": f"the first of pipeline stage {trace.stage + 1} of {config.parallel.pipeline}",
+        "rank": f"the first of pipeline stage {trace.stage + 1} of {run.trainer.actor.parallel.pipeline}",
         "peak memory": f"{_size(trace.peak_bytes)}, with the weights and optimizer",
         "work": f"{trace.tokens:,} tokens, {trace.flops / 1e12:,.1f} TFLOP, {trace.launches:,} launches, "
         f"{trace.host_syncs:,} host synchronisations",

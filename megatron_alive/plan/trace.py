@@ -2,17 +2,15 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron_alive.base.errors import RunError
-from megatron_alive.config.schema import Config
-from megatron_alive.plan.gpus import DEFAULT_GPU
-from megatron_alive.plan.layers import Layers, planned_layers, transformer_engine_folder
+from megatron_alive.plan.run import Layers, PlannedRun, transformer_engine_folder
 
 RANK_MODULE = "megatron_alive.plan.tracing.rank"
 # No GPU is touched where there is one, and nothing is compiled.
@@ -42,24 +40,22 @@ class Trace:
     layers: Layers
 
 
-def trace_fullest(config: Config, model: str | Path, stages: Collection[int], tokens: int) -> Trace:
+def trace_fullest(run: PlannedRun, stages: Collection[int], tokens: int) -> Trace:
     """Traces a rank of each of these pipeline stages, and returns the one that takes the most memory.
 
     It follows the planned layers, or torch's if those are Transformer Engine's and its Python is not here.
     """
-    engine = transformer_engine_folder() if planned_layers(config) == "transformer_engine" else None
+    engine = transformer_engine_folder() if run.trainer.layers == "transformer_engine" else None
 
     def trace(stage: int) -> Trace:
-        request = {"model": str(model), "stage": stage, "tokens": tokens, "gpu": config.plan.gpu or DEFAULT_GPU}
         rank = subprocess.run(
             [sys.executable, "-P", "-m", RANK_MODULE],
-            input=json.dumps(request | {"config": config.model_dump(mode="json"), "engine": engine and str(engine)}),
+            input=pickle.dumps((run, stage, tokens, engine)),
             env=os.environ | ENVIRONMENT,
             capture_output=True,
-            text=True,
         )
         if rank.returncode:
-            log = rank.stderr.strip() or f"it ended with status {rank.returncode}"
+            log = rank.stderr.decode(errors="replace").strip() or f"it ended with status {rank.returncode}"
             remedy = "\nWith actor.kernels=torch, it traces torch's layers." if engine else ""
             raise RunError(f"The trace of pipeline stage {stage} failed: {log.splitlines()[-1]}{remedy}\n\n{log}")
         return Trace(**json.loads(rank.stdout.splitlines()[-1]))

@@ -40,6 +40,17 @@ def trainer_environment(gpus: list[str], processes_at_once: int) -> Environment:
     return process_environment(gpus, processes_at_once) | _share_of_cores(processes_at_once)
 
 
+def precision_environment(dtype: str) -> Environment:
+    """Keeps float32 products in float32, for a rank or a server on a GPU. A bfloat16 model has such products too.
+
+    NVIDIA's images switch on TF32, which rounds their inputs to ten bits.
+    """
+    environment = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
+    if dtype == "float32":  # Transformer Engine asks cuBLAS for TF32 by itself, and it is Triton's default.
+        environment |= {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+    return environment
+
+
 def _share_of_cores(processes_at_once: int) -> Environment:
     threads = max(1, len(os.sched_getaffinity(0)) // processes_at_once)
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}

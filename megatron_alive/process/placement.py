@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.config.run_models import RunModel
 from megatron_alive.config.schema import RolloutConfig
+from megatron_alive.config.variants import RunModel
 from megatron_alive.process.machine import Environment, process_environment, trainer_environment
 
 Kind = Literal["trainer", "server"]

@@ -11,6 +11,7 @@ import torch
 from megatron_alive.actor.messages import Update
 from megatron_alive.config.gpus import standard_name
 from megatron_alive.models.architecture import read_architecture
+from megatron_alive.plan.run import planned_run
 from megatron_alive.plan.trace import trace_fullest
 from megatron_alive.plan.tracing.rank import full_row
 from tools.bench import updates
@@ -28,11 +29,12 @@ def measure(scratch: Path) -> Iterator[Figure]:
     work = updates.portion(scratch)
     gpu = standard_name(torch.cuda.get_device_name())
     config = trainer_config(work.model, "gpu", *updates.SETTINGS, *work.settings, f"plan.gpu={gpu}")
-    traced = trace_fullest(config, work.model, [0], updates.ROW_TOKENS)
+    run = planned_run(config, read_architecture(work.model))
+    traced = trace_fullest(run, [0], updates.ROW_TOKENS)
 
-    row = full_row(config, updates.ROW_TOKENS)
+    row = full_row(run, updates.ROW_TOKENS)
     # A traced row repeats a few ids, which a real router would all send to the same experts.
-    ids = np.random.default_rng(0).integers(read_architecture(work.model).vocabulary, size=len(row.tokens))
+    ids = np.random.default_rng(0).integers(run.trainer.architecture.vocabulary, size=len(row.tokens))
     row = replace(row, tokens=ids.astype(row.tokens.dtype))
     worker = worker_here(config, work.model, scratch)
 

@@ -1,7 +1,8 @@
-"""The traced rank: reads a request on its input, and writes a `Trace` on its output, both as JSON."""
+"""The traced rank: reads `trace_rank`'s arguments on its input, and writes a `Trace` on its output."""
 
 import json
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -20,44 +21,42 @@ from megatron_alive.actor.cpu import Inert, adapt_megatron, claim_cuda, give_tor
 from megatron_alive.actor.fusion import Fused
 from megatron_alive.actor.messages import Update
 from megatron_alive.actor.packing import Row, pack
-from megatron_alive.actor.settings import actor_settings
 from megatron_alive.config.gpus import find_card
-from megatron_alive.config.schema import Config
-from megatron_alive.models.architecture import Architecture
 from megatron_alive.objective.samples import Sample, WeightedSample
-from megatron_alive.plan.gpus import speeds
+from megatron_alive.objective.terms import loss_terms
+from megatron_alive.plan.gpus import DEFAULT_GPU
 from megatron_alive.plan.recomputation import planned_recomputation
-from megatron_alive.plan.shipped_models import planned_architecture
+from megatron_alive.plan.run import PlannedRun
 from megatron_alive.plan.trace import Trace
 from megatron_alive.plan.tracing.costs import Costs
 from megatron_alive.plan.tracing.device import ShapesOnlyGpu
 from megatron_alive.plan.tracing.engine import trace_transformer_engine
 from megatron_alive.plan.tracing.libraries import H100
-from megatron_alive.selfplay.lengths import rough_template_tokens
 
 # Megatron takes these where it finds them, but their compiled kernels need real memory. A trace with Transformer
 # Engine's layers imports its Python again, over stand-ins.
 UNTRACEABLE = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda", "flashinfer")
 
 
-def full_row(config: Config, tokens: int) -> Row:
+def full_row(run: PlannedRun, tokens: int) -> Row:
     """Returns a row full of the longest queries, each with its solutions at `plan.response_share` of their limit."""
-    query_length = config.data.max_tokens + rough_template_tokens(config.prompts)["solver"]
-    solution_length = max(2, round(config.prompts.solver.max_tokens * config.plan.response_share))
-    room = tokens - tokens % config.parallel.tensor
+    actor, solutions = run.trainer.actor, run.workload.solutions
+    query_length, solution_length = solutions.prefix_tokens, max(2, solutions.mean_tokens)
+    term = loss_terms(actor.objective)["solver"]
+    room = tokens - tokens % actor.parallel.tensor
     items: list[WeightedSample] = []
     while room:
         # Each sequence's ids are its number, so that the row branches only where a query ends.
         query = np.full(min(query_length, room), len(items), np.int32)
         room -= len(query)
-        for _ in range(config.selfplay.solutions_per_task):
+        for _ in range(solutions.outputs // solutions.prefixes):
             solution = np.full(min(solution_length, room + 1), len(items), np.int32)
             room -= len(solution) - 1  # Its last token is no input.
             sample = Sample(0, "solver", query, solution, 1.0, np.zeros(len(solution), np.float32))
-            items.append(WeightedSample(sample, 1.0, config.objective.solver_kl))
+            items.append(WeightedSample(sample, term, 1.0))
             if not room:
                 break
-    ((row,),) = pack(items, tokens, ranks=1, multiple=config.parallel.tensor, span=1)
+    ((row,),) = pack(items, tokens, ranks=1, multiple=actor.parallel.tensor, span=1)
     return row
 
 
@@ -110,20 +109,17 @@ def _price_fused_functions(gpu: ShapesOnlyGpu) -> None:
     Fused.run_compiled = run_compiled  # type: ignore[method-assign, assignment]
 
 
-def trace_rank(
-    config: Config, architecture: Architecture, stage: int, tokens: int, gpu_name: str, engine: Path | None
-) -> Trace:
+def trace_rank(run: PlannedRun, stage: int, tokens: int, engine: Path | None) -> Trace:
     """Traces the first rank of a pipeline stage, through an update of as many rows as it has in flight at once.
 
     It has Transformer Engine's layers if `engine` is the folder with their Python, and Apex as the image does.
     """
-    parallel = config.parallel
-    row = full_row(config, tokens)
+    settings, architecture = run.trainer.actor, run.trainer.architecture
+    parallel, gpu_name = settings.parallel, run.hardware.gpu or DEFAULT_GPU
+    row = full_row(run, tokens)
     rows = parallel.pipeline - stage
     own_tokens = len(row.tokens) // parallel.tensor
-    gpu = ShapesOnlyGpu(
-        speeds(gpu_name, config.plan.gpus_per_node), received_shape=(own_tokens, 1, architecture.hidden_size)
-    )
+    gpu = ShapesOnlyGpu(run.speeds, received_shape=(own_tokens, 1, architecture.hidden_size))
     if engine:
         trace_transformer_engine(engine, gpu)
     # These import Megatron, which looks for Transformer Engine once.
@@ -136,7 +132,6 @@ def trace_rank(
     _simulate_gpu(gpu, own_tokens * architecture.active_experts)
     form_groups(parallel)
     _price_fused_functions(gpu)
-    settings = actor_settings(config)
     kernels = Kernels(
         transformer_engine=bool(engine),
         apex=bool(engine),
@@ -157,23 +152,19 @@ def trace_rank(
         return charged
 
     with gpu:
-        dtype = getattr(torch, config.model.dtype)
+        dtype = getattr(torch, settings.dtype)
         trainer = Trainer(
-            settings,
-            architecture,
-            lambda weight: gpu.hollow(weight.shape, dtype),
-            kernels,
-            torch.device("meta"),
+            settings, architecture, lambda own: gpu.hollow(own.shape, dtype), kernels, torch.device("meta")
         )
-        trainer.set_recomputation(planned_recomputation(config, architecture, stage))
+        trainer.set_recomputation(planned_recomputation(run)[stage])
         trainer.model.gather_weights()  # As after a step. The first row would otherwise be charged with it.
         vars(trainer)["run_rows"] = charging(row_costs, trainer.run_rows)
         if sum_gradients := trainer.gpt.config.finalize_model_grads_func:
             trainer.gpt.config.finalize_model_grads_func = charging(update_costs, sum_gradients)
-        importance_weights = config.objective.importance_weights or bool(config.rollout.max_staleness)
+        importance_weights = settings.objective.importance_weights or run.placement.sharing.overlapped
         update = Update([row] * rows, rows * len(row.tokens), importance_weights, compared_rows=rows)
         step = charging(update_costs, trainer.step)
-        step([update], config.optimizer.lr)
+        step([update], settings.optimizer.lr)
     return Trace(
         gpu=gpu_name,
         kernels=f"{kernels}, {trainer.optimizer.name}",
@@ -192,12 +183,8 @@ def trace_rank(
 
 def main() -> None:
     sys.modules.update(dict.fromkeys(UNTRACEABLE))  # type: ignore[arg-type]
-    request = json.load(sys.stdin)
-    config = Config(**request["config"])
-    architecture = planned_architecture(request["model"])
-    engine = Path(request["engine"]) if request["engine"] else None
     with redirect_stdout(sys.stderr):
-        trace = trace_rank(config, architecture, request["stage"], request["tokens"], request["gpu"], engine)
+        trace = trace_rank(*pickle.load(sys.stdin.buffer))
     print(json.dumps(asdict(trace)), flush=True)
     os._exit(0)  # Freeing every tensor one by one takes seconds.
 

@@ -1,0 +1,211 @@
+"""The modelled time of a step and of a run. Work takes the longer of its arithmetic and of reading its bytes.
+
+Nothing here is fitted to the trace. The constants are assumptions, which `alive launch --smoke` replaces by measuring.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_alive.actor.messages import Recomputation
+from megatron_alive.models.table import weights_per_token
+from megatron_alive.plan.fit import cache_bytes, servers_have_room
+from megatron_alive.plan.memory import FLOAT32_BYTES, fullest_stages, parameter_counts, server_memory, stage_elements
+from megatron_alive.plan.run import PlannedRun
+from megatron_alive.plan.workload import Generations
+
+# A run is expected to take between these multiples of its modelled time. The model leaves more out than it overstates.
+FASTEST, SLOWEST = 0.7, 1.6
+# The fractions of a large kernel's speed that a whole training pass, and the small kernels of decoding, reach.
+TRAINING_EFFICIENCY = 0.6
+DECODING_EFFICIENCY = 0.7
+BACKWARD_PASSES = 2  # in units of a forward pass
+# Adam reads a gradient, and reads and writes a master weight and two moments, all in float32.
+ADAM_BYTES = 7 * FLOAT32_BYTES
+HOST_ADAM_RATE = 4e8  # parameters a second, on a rank's CPU cores
+# The longest of a role's outputs is this many times their mean, unless their limit comes first.
+LONGEST_OUTPUT = 1.7
+# What each decoding step takes besides: for a layer's kernels, for its two all-reduces, and for a sequence on the host.
+LAYER_SECONDS = 60e-6
+ALL_REDUCE_SECONDS = 20e-6
+SEQUENCE_SECONDS = 15e-6
+# A weight sync's Python and HTTP for each layer, and the bytes a second that are written to files and read back.
+SYNC_LAYER_SECONDS = 0.02
+FILE_RATE = 1.5e9
+SLEEP_SECONDS = 2.0  # in which colocated servers fall asleep and wake again
+
+
+@dataclass(frozen=True)
+class StepSeconds:
+    generation: float
+    update: float
+    publish: float
+    total: float
+    switch: float = 0.0  # between a colocated trainer's turn and the servers'
+    evaluation: float = 0.0  # of one evaluation, which only some steps have, and `total` leaves out
+
+
+def step_seconds(run: PlannedRun, update: float, offloaded_bytes: int) -> StepSeconds:
+    """Puts a step together as its schedule does. A colocated rank moves `offloaded_bytes` to the host and back."""
+    sharing = run.placement.sharing
+    publish = _sync_seconds(run)
+    switch = SLEEP_SECONDS + 2 * offloaded_bytes / run.speeds.host if sharing.colocated else 0.0
+    # With `filter_groups` a step starts only when the one before is played.
+    if sharing.overlapped and run.workload.roles and not run.trainer.actor.objective.filter_groups:
+        # So many steps go round through play, update and sync, and share the servers' batches.
+        steps = run.rollout.max_staleness + 1
+        generation = (_play_seconds(run, steps) + update + publish) / steps - publish
+    else:
+        generation = _play_seconds(run, steps=1)
+    # The sets are answered one after another, each by all the servers.
+    evaluation = sum(_role_seconds(run, answers, 1 / _servers(run, "solver")) for answers in run.workload.evaluation)
+    total = _work_seconds(run, generation, update) + publish + switch
+    return StepSeconds(generation, update, publish, total, switch, evaluation)
+
+
+def run_hours(run: PlannedRun, modelled: StepSeconds, factor: float) -> float:
+    """Returns the run's length at this multiple of the model. A measured rate takes the place of its part of that."""
+    rates, workload = run.hardware, run.workload
+    generation, update = factor * modelled.generation, factor * modelled.update
+    evaluation = factor * modelled.evaluation
+    if rate := rates.sampled_tokens_per_second:
+        generation = workload.tokens.sampled / rate
+        evaluation = sum(answers.outputs * answers.mean_tokens for answers in workload.evaluation) / rate
+    if rate := rates.trained_tokens_per_second:
+        update = workload.tokens.trained / rate
+    step = _work_seconds(run, generation, update) + factor * (modelled.publish + modelled.switch)
+    return (workload.steps * step + workload.evaluations(workload.steps) * evaluation) / 3600
+
+
+def hours_range(run: PlannedRun, modelled: StepSeconds) -> tuple[float, float]:
+    return run_hours(run, modelled, FASTEST), run_hours(run, modelled, SLOWEST)
+
+
+def _work_seconds(run: PlannedRun, generation: float, update: float) -> float:
+    return max(generation, update) if run.placement.sharing.overlapped else generation + update
+
+
+def update_seconds(run: PlannedRun, recomputed: Sequence[Recomputation]) -> float:
+    """Returns the time in which the trainer takes all of a step's samples through all its updates."""
+    actor, objective, solutions = run.trainer.actor, run.trainer.actor.objective, run.workload.solutions
+    updates = objective.updates_per_step
+    # Every row starts with its own copy of a query.
+    own_tokens = run.workload.tokens.trained / updates / actor.parallel.data
+    rows = max(1, math.ceil(own_tokens / max(actor.row_tokens - solutions.prefix_tokens, solutions.mean_tokens)))
+    tokens = solutions.prefix_tokens + max(own_tokens / rows, solutions.mean_tokens)
+    # Old log-probabilities take a forward pass for every update but the first, a KL penalty one for all, and the slow
+    # copy two, since its rows hold a hint that is about as long as a solution.
+    forward_passes = 1 + (updates - 1) / updates + objective.has_kl + 2 * objective.has_slow_copy
+
+    stages = fullest_stages(actor.parallel.pipeline)
+    row = max(row_seconds(run, stage, tokens, recomputed[stage], forward_passes) for stage in stages)
+    optimizer = max(_optimizer_seconds(run, stage) for stage in stages)
+    bubble = actor.parallel.pipeline - 1  # The pipeline fills and drains in every update.
+    return updates * ((rows + bubble) * row + optimizer)
+
+
+def row_flops(run: PlannedRun, stage: int, tokens: float, recomputed: Recomputation, forward_passes: float) -> float:
+    """Returns the operations of a row's products and attention on one rank of a stage, with its backward pass."""
+    architecture, solutions = run.trainer.architecture, run.workload.solutions
+    passes = forward_passes + BACKWARD_PASSES
+    keys = solutions.prefix_tokens + solutions.mean_tokens / 2
+    per_token = weights_per_token(architecture) + 2 * architecture.heads * architecture.head_size * keys
+    products = (passes * run.trainer.stage_layers[stage] + recomputed.layers) * per_token * tokens
+    if stage == run.trainer.actor.parallel.pipeline - 1:
+        logits = (tokens - solutions.prefix_tokens) * architecture.vocabulary
+        products += (passes + recomputed.logits) * logits * architecture.hidden_size
+    return 2 * products / run.trainer.actor.parallel.tensor
+
+
+def row_seconds(run: PlannedRun, stage: int, tokens: float, recomputed: Recomputation, forward_passes: float) -> float:
+    """Returns the time of a row's passes on a pipeline stage, with their collectives."""
+    trainer, architecture, speeds = run.trainer, run.trainer.architecture, run.speeds
+    arithmetic = row_flops(run, stage, tokens, recomputed, forward_passes) / speeds.products_in(trainer.actor.dtype)
+    # Every pass reads the weights, and the backward pass adds to the gradients.
+    elements = stage_elements(trainer, stage)
+    weights = (forward_passes + BACKWARD_PASSES) * (elements.buffered + elements.frozen) * trainer.dtype_bytes
+    memory = (weights + 2 * FLOAT32_BYTES * elements.buffered) / speeds.memory
+
+    # Attention and a dense or shared MLP each gather and scatter the row. Tokens go to their experts and back.
+    tensor, expert = trainer.actor.parallel.tensor, trainer.actor.parallel.expert
+    blocks = 1 if architecture.experts and not architecture.features.shared_size else 2
+    per_byte = 2 * blocks * (tensor - 1) / tensor / speeds.among(tensor)
+    per_byte += 2 * architecture.active_experts / tensor * (expert - 1) / expert / speeds.among(expert)
+    crossings = (forward_passes + 1) * trainer.stage_layers[stage] + recomputed.layers
+    exchange = crossings * tokens * architecture.hidden_size * trainer.dtype_bytes * per_byte
+    return max(arithmetic, memory) / TRAINING_EFFICIENCY + exchange
+
+
+def _optimizer_seconds(run: PlannedRun, stage: int) -> float:
+    """Returns the time to sum the gradients, to step, and to gather the new weights."""
+    actor, speeds = run.trainer.actor, run.speeds
+    elements = stage_elements(run.trainer, stage)
+    sent = (elements.buffered - elements.optimized) * (FLOAT32_BYTES + run.trainer.dtype_bytes)
+    seconds = sent / speeds.among(actor.parallel.tensor * actor.parallel.data)
+    if actor.optimizer.offload:
+        return seconds + elements.optimized * (2 * FLOAT32_BYTES / speeds.host + 1 / HOST_ADAM_RATE)
+    return seconds + elements.optimized * ADAM_BYTES / speeds.memory
+
+
+def _play_seconds(run: PlannedRun, steps: int) -> float:
+    """Returns the time to play so many steps at once. Outputs that share a prefix stay on one server."""
+    seconds = 0.0
+    for role in run.workload.roles:
+        prefixes = math.ceil(steps * run.workload.records * role.prefixes / _servers(run, role.role))
+        seconds += _role_seconds(run, role, prefixes / role.prefixes)
+    return seconds
+
+
+def _servers(run: PlannedRun, role: str) -> int:
+    model = run.models[-1] if role == "constructor" else run.models[0]
+    return max(1, model.servers + len(model.given_urls))
+
+
+def _role_seconds(run: PlannedRun, role: Generations, records: float) -> float:
+    """Returns a server's time for one role of so many records: its prompts, and then a step for each longest token."""
+    outputs = records * role.outputs
+    prompt_tokens = records * role.prefixes * role.prefix_tokens + outputs * role.own_prompt_tokens
+    longest = min(LONGEST_OUTPUT * role.mean_tokens, role.max_tokens)
+    unfinished = max(1.0, outputs * role.mean_tokens / longest)  # on average over those steps
+    own_tokens = role.own_prompt_tokens + role.mean_tokens / 2
+    batch = min(unfinished, run.rollout.max_requests)
+    # A prefix is cached once, but attention reads it for each sequence. A server without room is timed as if it had.
+    if (cache := cache_bytes(run)) and servers_have_room(run):
+        cached_tokens = own_tokens + role.prefix_tokens * role.prefixes / role.outputs
+        batch = min(batch, max(1.0, cache / server_memory(run).token / cached_tokens))
+    steps = longest * unfinished / batch  # Those that find no room wait for the others.
+    return _forward_seconds(run, prompt_tokens) + steps * decoding_seconds(run, batch, role.prefix_tokens + own_tokens)
+
+
+def decoding_seconds(run: PlannedRun, batch: float, context: float) -> float:
+    """Returns the time in which each of `batch` sequences of `context` tokens gets one more."""
+    attention = batch * context * server_memory(run).token / (DECODING_EFFICIENCY * run.speeds.memory)
+    layer = LAYER_SECONDS + (ALL_REDUCE_SECONDS if run.rollout.tensor > 1 else 0)
+    latency = run.trainer.architecture.layers * layer + batch * SEQUENCE_SECONDS
+    return _forward_seconds(run, batch) + attention + latency
+
+
+def _forward_seconds(run: PlannedRun, tokens: float) -> float:
+    """Returns the time of a server's products for so many tokens at once, with every layer's two all-reduces."""
+    architecture, speeds, tensor = run.trainer.architecture, run.speeds, run.rollout.tensor
+    counts = parameter_counts(architecture)
+    weights = float(server_memory(run).weights)
+    if architecture.experts:  # Only the experts that some token chose are read.
+        unchosen = (1 - architecture.active_experts / architecture.experts) ** tokens
+        weights *= 1 - unchosen * counts.in_experts / counts.total
+    arithmetic = 2 * counts.active * tokens / tensor / speeds.products_in(run.trainer.actor.dtype)
+    sent = 2 * tokens * architecture.hidden_size * run.trainer.dtype_bytes * (tensor - 1) / tensor
+    return (
+        max(arithmetic, weights / (DECODING_EFFICIENCY * speeds.memory)) + 2 * architecture.layers * sent / speeds.link
+    )
+
+
+def _sync_seconds(run: PlannedRun) -> float:
+    """Returns the time in which rank 0 gathers the weights and sends them to the servers."""
+    ranks, server_gpus = run.models[0].ranks, run.gpus_of_each_side[1]
+    if not server_gpus:
+        return 0.0
+    model_bytes = parameter_counts(run.trainer.architecture).total * run.trainer.dtype_bytes
+    gathering = model_bytes / run.speeds.among(ranks) if ranks > 1 else 0.0
+    rate = FILE_RATE if run.placement.sharing.transport == "files" else run.speeds.among(run.gpus)
+    return run.trainer.architecture.layers * SYNC_LAYER_SECONDS + gathering + model_bytes / rate
