@@ -1,5 +1,6 @@
 """What vLLM loads through its plugin entry points. It does nothing in a server that this project did not start."""
 
+import gc
 import os
 
 from megatron_alive.rollout.vllm_plugin import (
@@ -41,3 +42,4 @@ def register() -> None:
             return_routes()
         if platform():
             cpu.multiply_few_rows_faster()
+    gc.freeze()  # vLLM collects several times while it loads a model, and would visit all that it has imported.
