@@ -12,7 +12,6 @@ prompts:
   reviewer: {max_tokens: 512}
 actor:
   row_tokens: 3072
-rollout: {memory_share: 0.7}    # The trainer keeps a few GB while the server generates.
 run:
   dir: runs/1x24gb
 plan:
