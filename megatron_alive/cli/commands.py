@@ -5,28 +5,46 @@ import os
 import subprocess
 import sys
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.base.terminal import escape_in_json, printable, say, warn
-from megatron_alive.config.recipes import SETTINGS, load_config, read_config, shipped_recipes
+from megatron_alive.config.keys import SETTINGS
+from megatron_alive.config.recipes import load_config, read_config, shipped_recipes, warn_of_unused
+from megatron_alive.config.schema import Config
 
 MAX_PLAYED_DOCUMENTS = 1000
 
 
-def train(arguments: Namespace) -> None:
-    from megatron_alive.driver.train import train_at
+def _read_settings(settings: list[str], needs_model: bool = True) -> tuple[Config, list[str]]:
+    """Returns the config and its problems. Without any, it warns of the keys that have no effect."""
+    config, problems = read_config(settings, needs_model=needs_model)
+    if not problems:
+        warn_of_unused(config, settings)
+    return config, problems
 
-    train_at(None, *read_config(arguments.settings))
+
+def _sound_config(settings: list[str], needs_model: bool = True) -> Config:
+    """For the commands that use a part of a run's settings, and so have nothing to say of the others."""
+    config, problems = read_config(settings, needs_model=needs_model)
+    if problems:
+        raise UserError(*problems)
+    return config
+
+
+def train(arguments: Namespace) -> None:
+    from megatron_alive.standalone import stages
+
+    config, problems = _read_settings(arguments.settings)
+    stages.train(config, known_problems=problems)
 
 
 def play(arguments: Namespace) -> None:
     from megatron_alive.base.json_files import encode_lines
-    from megatron_alive.driver.standalone_play import check_episodes_path, play
     from megatron_alive.selfplay.transcript import rate_lines
+    from megatron_alive.standalone.play import check_episodes_path, play
 
-    config, problems = read_config(arguments.settings, needs_model=False)  # A running server names its own.
+    config, problems = _read_settings(arguments.settings, needs_model=False)  # A running server names its own.
     if not 1 <= arguments.documents <= MAX_PLAYED_DOCUMENTS:
         problems.append(f"--documents is {arguments.documents}, but must be from 1 to {MAX_PLAYED_DOCUMENTS:,}.")
     for file in filter(None, (arguments.out, arguments.report)):
@@ -36,49 +54,34 @@ def play(arguments: Namespace) -> None:
         with collecting(problems):
             check_episodes_path(arguments.out)
     if arguments.report:
-        from megatron_alive.report.page import check_page_path
+        from megatron_alive.report import page  # This imports matplotlib.
 
         with collecting(problems):
-            check_page_path(arguments.report)
+            page.check_page_path(arguments.report)
     played = play(config, arguments.documents, problems)
     if arguments.out:
         arguments.out.write_bytes(encode_lines(played.episodes))
     if arguments.report:
-        from megatron_alive.report.page import write_episodes_page
-
-        write_episodes_page(arguments.report, "alive play", played.episodes, played.metrics, played.warnings)
+        page.write_episodes_page(arguments.report, "alive play", played.episodes, played.metrics, played.warnings)
     say("\n".join(rate_lines(played.metrics)))
     for warning in played.warnings:
         warn(warning)
 
 
 def plan(arguments: Namespace) -> None:
-    from megatron_alive.plan.estimate import make_plan
-    from megatron_alive.plan.search import search_layouts
-    from megatron_alive.plan.text import describe, describe_search
+    from megatron_alive.plan.text import plan_report
     from megatron_alive.records.folder import RunFolder
     from megatron_alive.records.saved_config import as_it_began
 
     flags = {"gpu": arguments.gpu, "gpus_per_node": arguments.gpus_per_node, "host_memory_gb": arguments.host_memory}
     hardware = [f"plan.{key}={json.dumps(value)}" for key, value in flags.items() if value]
-    config, problems = read_config(arguments.settings + hardware)
+    config, problems = _read_settings(arguments.settings + hardware)
     config = as_it_began(config, RunFolder(config.run.dir))
-    if arguments.gpus is None:
-        result = make_plan(config, problems, arguments.trace)
-        say(json.dumps(asdict(result), indent=2) if arguments.json else describe(config, result))
-        return
-    search = search_layouts(config, problems, arguments.gpus, arguments.trace)
-    if arguments.json:
-        found = {"layouts": [asdict(layout) for layout in search.layouts], "would_fit": search.would_fit}
-        say(json.dumps(asdict(search.plan) | found, indent=2))
-        return
-    if arguments.trace:
-        say(describe(search.planned, search.plan, has_searched=True) + "\n")
-    say(describe_search(config, search))
+    say(plan_report(config, problems, arguments.gpus, arguments.trace, arguments.json))
 
 
 def corpus(arguments: Namespace) -> None:
-    from megatron_alive.corpus.describe import document_lines, statistics
+    from megatron_alive.corpus import describe
 
     first = arguments.file
     is_setting = first.partition("=")[0] in SETTINGS or first.lower().endswith((".yaml", ".yml"))
@@ -86,24 +89,25 @@ def corpus(arguments: Namespace) -> None:
         settings = [first, *arguments.settings]
     else:
         settings = [*arguments.settings, f"data.path={first}", "data.sources=[]"]
-    config, problems = read_config(settings, needs_model=False)
-    if problems:
-        raise UserError(*problems)
-    lines = map(printable, statistics(config)) if arguments.stats else map(escape_in_json, document_lines(config))
+    config = _sound_config(settings, needs_model=False)
+    data, selfplay, run = config.data, config.selfplay, config.run
+    if arguments.stats:
+        sizes = {"seed": run.seed, "steps": run.steps, "records_per_step": selfplay.records_per_step}
+        lines = map(printable, describe.stats(data, selfplay.cuts_documents, model=config.model.path, **sizes))
+    else:
+        lines = map(escape_in_json, describe.documents(data, selfplay.cuts_documents))
     for line in lines:
         sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
 
 
 def warmup(arguments: Namespace) -> None:
-    from megatron_alive.driver.train import train_at
-    from megatron_alive.driver.warmup import review
+    from megatron_alive.standalone.stages import review
 
-    stage = "generate" if arguments.stage == "generate" else "train"
-    settings = [*arguments.settings, f"teacher.stage={stage}"]
+    arguments.settings.append(f"teacher.stage={'generate' if arguments.stage == 'generate' else 'train'}")
     if arguments.stage == "review":
-        review(load_config(*settings))
+        review(load_config(*arguments.settings))
     else:
-        train_at(None, *read_config(settings))
+        train(arguments)
 
 
 def eval_(arguments: Namespace) -> int:
@@ -114,10 +118,10 @@ def eval_(arguments: Namespace) -> int:
     if arguments.cluster:
         from megatron_alive.launch.submit import launch
 
-        return launch(settings, arguments.cluster, arguments.dry_run, smoke=False, evaluates=True)
+        return launch("evaluation", settings, arguments.cluster, arguments.dry_run)
     if arguments.dry_run:
         raise UserError("--dry-run prints a batch script, so it needs --cluster.")
-    from megatron_alive.driver.standalone_eval import evaluate
+    from megatron_alive.standalone.evaluate import evaluate
 
     evaluate(*read_config(settings, needs_model=False))  # MODEL has set it, or is a server that names its own.
     return 0
@@ -147,9 +151,9 @@ def setup(_: Namespace) -> None:
 
 
 def serve(arguments: Namespace) -> None:
-    from megatron_alive.driver.serve import serve
+    from megatron_alive.standalone.serve import serve
 
-    serve(load_config(*arguments.settings), arguments.host, arguments.port)
+    serve(_sound_config(arguments.settings), arguments.host, arguments.port)
 
 
 def _weights(name: str) -> str:
@@ -166,11 +170,11 @@ def _check_out(arguments: Namespace) -> None:
     """Refuses an OUT that a run needs: any run's own weights, or the base of the LoRA run that is converted."""
     from megatron_alive.checkpoint.convert import check_spares_base
     from megatron_alive.evaluation.exposure import run_around
-    from megatron_alive.records.folder import is_a_runs_model
+    from megatron_alive.records.folder import run_that_wrote
     from megatron_alive.records.saved_config import read_saved_settings
 
     out = arguments.out.expanduser().resolve()
-    if out.is_dir() and any(out.iterdir()) and is_a_runs_model(out):
+    if out.is_dir() and any(out.iterdir()) and run_that_wrote(out):
         raise UserError(f"{out} is a run's own, so not even --overwrite replaces it. Choose another folder.")
     if run := run_around(arguments.source):  # Its export is whole, and does not name the base.
         saved = read_saved_settings(run)
@@ -227,7 +231,7 @@ def verify(arguments: Namespace) -> int:
 def prepare(arguments: Namespace) -> None:
     from megatron_alive.driver.preflight import preflight
 
-    inputs = preflight(*read_config(arguments.settings))
+    inputs = preflight(*_read_settings(arguments.settings))
     corpus = "the run reads no corpus"
     if inputs.corpus:
         corpus = f"the corpus has {sum(index.summary.documents for index in inputs.corpus.indexes):,} documents"
@@ -237,7 +241,9 @@ def prepare(arguments: Namespace) -> None:
 def launch(arguments: Namespace) -> int:
     from megatron_alive.launch.submit import launch
 
-    return launch(arguments.settings, arguments.cluster, arguments.dry_run, arguments.smoke)
+    return launch(
+        "smoke test" if arguments.smoke else "training", arguments.settings, arguments.cluster, arguments.dry_run
+    )
 
 
 def nemo_run(arguments: Namespace) -> int:

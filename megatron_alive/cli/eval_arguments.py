@@ -8,7 +8,8 @@ from typing import Any
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.benchmarks import BENCHMARK_NAMES, HELD_OUT, benchmark_names, is_own, names_of
-from megatron_alive.config.recipes import SETTINGS, overlaid, read_config, shipped_recipes, stated_values
+from megatron_alive.config.keys import SETTINGS, stated_values
+from megatron_alive.config.recipes import overlaid, read_config, shipped_recipes
 from megatron_alive.config.schema import SourceConfig
 from megatron_alive.evaluation.exposure import run_around
 from megatron_alive.records.saved_config import read_saved_settings
@@ -22,7 +23,7 @@ MASK_SETTINGS = (
     "prompts.", "data.max_tokens", "selfplay.mask", "selfplay.max_masked_share", "selfplay.case_sensitive",
     "selfplay.matcher", "eval.heldout_", "eval.mask", "data.question_in_every_chunk",
 )  # fmt: skip
-CORPUS_SETTINGS = tuple(f"data.{key}" for key in ("path", "sources", *SourceConfig.READING))
+CORPUS_SETTINGS = tuple(f"data.{key}" for key in ("sources", *SourceConfig.model_fields))
 LONGEST_FOLDER_NAME = 100
 NAMING_ADVICE = (
     f"The benchmarks are {', '.join(BENCHMARK_NAMES)}; table1 stands for the paper's six, and {HELD_OUT} for held-out "

@@ -1,1 +1,1 @@
-"""The process that runs a training or an evaluation: its checks, its loop, and saving and resuming."""
+"""A training run: its checks, its loop, and saving and resuming. Start reading at `train.py`."""

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,19 +10,13 @@ import numpy as np
 
 from megatron_alive.actor.data_parallel import UpdateResult
 from megatron_alive.actor.group import LARGEST_SOUND_WEIGHT, RankGroup
-from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import ObjectiveConfig, OptimizerConfig
+from megatron_alive.objective.metrics import loss_metrics
 from megatron_alive.objective.samples import (
     Metrics,
     Sample,
-    WeightedSample,
-    kl_coefficients,
     split_into_updates,
-    term_coefficients,
 )
-
-# These terms have metrics in every step, and the others only in a step that has samples of them.
-ALWAYS_REPORTED = ("constructor", "solver", "fcp")
 
 
 class Actor:
@@ -48,8 +41,6 @@ class Actor:
 
     def train(self, samples: Sequence[Sample], step: int) -> Metrics:
         """Makes all the updates of a step."""
-        if not self._objective.has_slow_copy and any(sample.term == "sdpo" for sample in samples):
-            raise UserError(f"Step {step} has sdpo samples, which need a slow copy. Add sdpo to objective.terms.")
         updates = split_into_updates(samples, self._objective)
         learning_rate = self._optimizer.rate(step, self._steps)
         # The samples say how far they lag, so that a replay corrects for it exactly where the live run did.
@@ -63,20 +54,10 @@ class Actor:
         self._is_sound = self.ranks.has_sound_weights()
 
         trained = [item for update in updates for item in update]
-        present = {sample.term for sample in samples}
         metrics = _update_metrics(results)
+        metrics |= loss_metrics(self._objective, samples, trained, [result.sums for result in results])
         if not self._is_sound:
             metrics["diverged"] = 1
-        for term, coefficient in term_coefficients(self._objective).items():
-            if term in present or term in ALWAYS_REPORTED:
-                loss = fmean(result.sums[f"loss/{term}"] for result in results)
-                metrics[f"loss/{term}"] = loss / coefficient if coefficient else None
-                metrics[f"trained/{term}"] = sum(item.sample.term == term and item.loss_weight > 0 for item in trained)
-        for term, coefficient in kl_coefficients(self._objective).items():
-            if coefficient:
-                metrics[f"kl/{term}"] = _mean_kl(term, trained, results)
-        if distilled := sum(len(item.sample.response_ids) for item in trained if item.sample.term == "sdpo"):
-            metrics["kl/sdpo"] = sum(result.sums["slow_kl"] for result in results) / distilled
         return metrics | {
             "lr": learning_rate,
             "staleness": staleness,
@@ -119,20 +100,11 @@ class Actor:
 
 
 def _update_metrics(results: Sequence[UpdateResult]) -> Metrics:
-    sums: Counter[str] = Counter()
-    for result in results:
-        sums.update(result.sums)
     norms = [result.grad_norm for result in results if math.isfinite(result.grad_norm)]
     metrics: Metrics = {
         "grad_norm": fmean(norms) if norms else None,
         "skipped_updates": len(results) - len(norms),
-        "logprob_gap": sums["gap"] / sums["compared"] if sums["compared"] else None,
-        "clipped": _clipped_share(sums),
     }
-    if "masked" in sums:
-        metrics["masked"] = sums["masked"] / max(sums["compared"], 1)
-    for number, result in enumerate(results, start=1):
-        metrics[f"clipped/update_{number}"] = _clipped_share(result.sums)
     if layers := results[0].expert_load.keys():
         loads = [np.sum([result.expert_load[layer] for result in results], axis=0) for layer in layers]
         metrics["experts/max_load"] = max(float(tokens.max() / tokens.mean()) for tokens in loads)
@@ -152,13 +124,3 @@ def _lag_metrics(samples: Sequence[Sample], step: int) -> Metrics:
         return {}
     mixed = fmean(sample.token_versions is not None for sample in samples)
     return {"staleness/mean": lag / tokens, "rate/mixed_versions": mixed}
-
-
-def _mean_kl(term: str, trained: Sequence[WeightedSample], results: Sequence[UpdateResult]) -> float | None:
-    """Returns the mean of the KL estimate over a term's response tokens, without its coefficient."""
-    tokens = sum(len(item.sample.response_ids) for item in trained if item.sample.term == term)
-    return sum(result.sums[f"kl/{term}"] for result in results) / tokens if tokens else None
-
-
-def _clipped_share(sums: Counter[str]) -> float:
-    return sums["clipped"] / max(sums["clippable"], 1)

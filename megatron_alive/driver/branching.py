@@ -19,17 +19,17 @@ from megatron_alive.driver.resuming import check_optimizer_state
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.table import served_shapes
 from megatron_alive.records.batch import AHEAD
-from megatron_alive.records.drawn import drawn_file
 from megatron_alive.records.folder import RunFolder, by_step, step_name
 from megatron_alive.records.parent import Parent
 from megatron_alive.records.recorder import archive_attempt
 from megatron_alive.records.saved_config import BENCHMARK, Change, find_changes, write_config
 
 
-def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
+def start_branch(inputs: Inputs, parent: Parent) -> None:
     """Only reads the parent. The checkpoint comes last, so a branch that is cut short before it starts over."""
-    config = inputs.config
-    changes = _changes(inputs, parent)
+    config, folder = inputs.config, inputs.folder
+    changes = find_changes(parent.run, config, inputs.fingerprints) if parent.run else []
+    changes = [change for change in changes if change.key != "run.branch_from"]
     _check_checkpoint(inputs, parent, changes)
     find_changes(folder, config, inputs.fingerprints)  # This refuses a config.yaml that no run wrote.
     say(f"Branching from step {parent.step} of {parent.run.path if parent.run else parent.checkpoint}.")
@@ -41,8 +41,8 @@ def start_branch(inputs: Inputs, parent: Parent, folder: RunFolder) -> None:
     archive_attempt(folder)
     if parent.run:
         _copy_lines(parent.run.read_metrics(), parent.step, folder.metrics)
-        if drawn_file(parent.run).is_file():
-            shutil.copyfile(drawn_file(parent.run), drawn_file(folder))
+        if parent.run.drawn.is_file():
+            shutil.copyfile(parent.run.drawn, folder.drawn)
         if any(change.key.startswith(("corpus", BENCHMARK, "eval.")) for change in changes):
             say("The parent's scores are not taken over, since they may be of other questions.")
         else:
@@ -67,13 +67,6 @@ def _copy_first_answers(parent: RunFolder, last_step: int, folder: RunFolder) ->
 def _copy_lines(lines: Sequence[dict[str, Any]], last_step: int, file: Path) -> None:
     if earlier := [line for line in lines if line["step"] <= last_step]:
         write_atomically(file, encode_lines(earlier))
-
-
-def _changes(inputs: Inputs, parent: Parent) -> list[Change]:
-    if not parent.run:
-        return []
-    changes = find_changes(parent.run, inputs.config, inputs.fingerprints)
-    return [change for change in changes if change.key != "run.branch_from"]
 
 
 def _check_checkpoint(inputs: Inputs, parent: Parent, changes: Sequence[Change]) -> None:

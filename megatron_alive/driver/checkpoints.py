@@ -14,8 +14,7 @@ from megatron_alive.checkpoint.assets import add_stop_ids, copy_assets
 from megatron_alive.checkpoint.manifest import EXPORTED_STEP, write_manifest
 from megatron_alive.config.schema import CheckpointConfig
 from megatron_alive.driver.inputs import ModelInputs
-from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.policy import Policy
+from megatron_alive.driver.policies import Policies, Policy
 from megatron_alive.driver.sources import Progress
 from megatron_alive.plan.disk import DiskNeeds
 from megatron_alive.records.batch import Batch, write_ahead
@@ -110,13 +109,11 @@ class Checkpoints:
             if ahead:
                 write_ahead(checkpoint, ahead)
             # The policy comes last, so that its manifest has the time of the whole save.
-            for policy in reversed(self._policies.all):
-                if not policy.actor:
-                    continue
-                folder, config = checkpoint / policy.name, policy.inputs.model.config
+            for policy in reversed(self._policies.trained):
+                folder, ranks = checkpoint / policy.name, policy.ranks
                 folder.mkdir(exist_ok=True)
-                updates = policy.actor.ranks.save(folder, with_optimizer)
-                copy_assets(policy.inputs.assets, folder, config.model.dtype)
+                updates = ranks.save(folder, with_optimizer)
+                copy_assets(policy.inputs.assets, folder, ranks.settings.dtype)
                 _note_stop_ids(folder, policy.inputs)
                 lora_record = policy.inputs.lora_record
                 write_manifest(
@@ -124,8 +121,8 @@ class Checkpoints:
                     step=progress.step,
                     documents=progress.documents,
                     updates=updates if with_optimizer else None,
-                    frozen_router=config.actor.freeze_router,
-                    checksums=policy.actor.ranks.checksums(folder),
+                    frozen_router=ranks.settings.freeze_router,
+                    checksums=ranks.checksums(folder),
                     save_seconds=time.monotonic() - start,
                     **(lora_record.for_manifest() if lora_record else {}),
                 )

@@ -1,4 +1,4 @@
-"""Lets a run go on although the release that it began with made other documents of the same files.
+"""A migration: lets a run go on although the release that it began with made other documents of the same files.
 
 A run stores a fingerprint of its documents, and none of its files. Where the reading has changed, the files count as
 the same if the settings name them as before and none was written since. The documents that were held out are known
@@ -6,15 +6,15 @@ from the questions in the run's first answers.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from megatron_alive.base.json_files import read_lines
 from megatron_alive.config.benchmarks import HELD_OUT
-from megatron_alive.config.recipes import flatten
-from megatron_alive.config.schema import Config, DataConfig
-from megatron_alive.corpus.chunking import TokenStarts
+from megatron_alive.config.keys import DEFAULTS, flatten
+from megatron_alive.config.schema import DataConfig, EvalConfig
 from megatron_alive.corpus.index import VERSION
-from megatron_alive.corpus.stream import Corpus, open_corpus
+from megatron_alive.corpus.stream import Corpus
 from megatron_alive.records.folder import RunFolder, by_step
 from megatron_alive.records.saved_config import read_saved_settings
 
@@ -24,15 +24,16 @@ _WORD = re.compile(r"[^\W_]+")
 _ESCAPE = re.compile(r"\\(?:u[0-9a-f]{4}|[nrt])")  # Earlier releases left some texts as JSON spells them.
 
 
-def open_runs_corpus(config: Config, token_starts: TokenStarts | None, legacy_order: bool) -> Corpus:
-    """Returns the corpus of the run in `run.dir`, which holds out as many documents as the run began with.
+def holding_out_as_before(
+    corpus: Corpus, holding_out: Callable[..., Corpus], settings: EvalConfig, run: RunFolder
+) -> Corpus:
+    """Returns the corpus with as many documents held out as the run began with. `holding_out` opens it again.
 
     `eval.heldout_share` counts the records that share a passage, and another reading finds other passages.
     """
-    run, corpus = RunFolder(config.run.dir), open_corpus(config, token_starts, legacy_order)
-    if config.eval.heldout_share == 1 or len(corpus.indexes) > 1 or not run.saved_step():
+    if settings.heldout_share == 1 or len(corpus.indexes) > 1 or not run.saved_step():
         return corpus
-    wanted = config.eval.heldout_documents, config.eval.heldout_share
+    wanted = settings.heldout_documents, settings.heldout_share
     began_otherwise = any(
         _was_read_otherwise(saved, corpus)
         and (saved.get("eval.heldout_documents"), saved.get("eval.heldout_share")) == wanted
@@ -40,23 +41,18 @@ def open_runs_corpus(config: Config, token_starts: TokenStarts | None, legacy_or
     )
     if not began_otherwise:
         return corpus
-
-    def holding_out(number: int) -> Corpus:
-        return Corpus(config.data, token_starts, config.run.seed, number, legacy_order)
-
-    most = min(config.eval.heldout_documents, corpus.indexes[0].summary.documents - 1)
-    number = _documents_asked_about(holding_out(most), config, run)
-    return holding_out(number) if number and number != len(corpus.held_out) else corpus
+    most = min(settings.heldout_documents, corpus.indexes[0].summary.documents - 1)
+    number = _documents_asked_about(holding_out(held_out=most), run)
+    return holding_out(held_out=number) if number and number != len(corpus.held_out) else corpus
 
 
-def is_only_read_anew(corpus: Corpus, config: Config, run: RunFolder) -> bool:
+def is_only_read_anew(corpus: Corpus, data: DataConfig, run: RunFolder) -> bool:
     """Tells whether the run had other documents only through its release, and held out the ones that this does."""
     saved = read_saved_settings(run)
     if not _was_read_otherwise(saved, corpus):
         return False
-    defaults = flatten({"data": DataConfig().model_dump(mode="json")})
-    for key, value in flatten({"data": config.data.model_dump(mode="json")}).items():
-        before = saved.get(key, defaults[key])
+    for key, value in flatten({"data": data.model_dump(mode="json")}).items():
+        before = saved.get(key, DEFAULTS[key])
         if key == "data.sources":
             before = DataConfig(sources=before).model_dump(mode="json")["sources"]
         if key != "data.cache" and before != value:
@@ -64,9 +60,9 @@ def is_only_read_anew(corpus: Corpus, config: Config, run: RunFolder) -> bool:
     started = run.config.stat().st_mtime_ns  # It is written at every start, once the corpus has been read.
     if any(index.source.last_modified() >= started for index in corpus.indexes):
         return False
-    number = _documents_asked_about(corpus, config, run)
+    number = _documents_asked_about(corpus, run)
     # Within a share, more documents may fit than did, and the run may have trained on those.
-    return number is not None and (config.eval.heldout_share == 1 or number == len(corpus.held_out))
+    return number is not None and (saved["eval.heldout_share"] == 1 or number == len(corpus.held_out))
 
 
 def _was_read_otherwise(saved: dict[str, Any], corpus: Corpus) -> bool:
@@ -74,7 +70,7 @@ def _was_read_otherwise(saved: dict[str, Any], corpus: Corpus) -> bool:
     return saved.get("written_by.reading") != VERSION and fingerprint != corpus.fingerprint
 
 
-def _documents_asked_about(corpus: Corpus, config: Config, run: RunFolder) -> int | None:
+def _documents_asked_about(corpus: Corpus, run: RunFolder) -> int | None:
     """Returns how many of the held-out documents, from the first, it takes to find all the run's first questions.
 
     Returns None if one of those is of no held-out document.
@@ -83,7 +79,8 @@ def _documents_asked_about(corpus: Corpus, config: Config, run: RunFolder) -> in
     answers = next(filter(None, map(read_lines, files)), [])
     # Without their spaces, since a reading may have joined words that another keeps apart.
     texts = ["".join(word for piece in document for word in _words(piece.text)) for document in corpus.held_out]
-    ours = _words(f"{config.selfplay.mask} {config.prompts.question}")
+    saved = DEFAULTS | read_saved_settings(run)
+    ours = _words(f"{saved['selfplay.mask']} {saved['prompts.question']}")
     number = 0
     for first, question in {(answer.get("group", 0), answer["question"]) for answer in answers}:
         words = set(_words(_ESCAPE.sub(" ", question))).difference(ours)

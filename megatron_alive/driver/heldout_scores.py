@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_alive.base.json_files import read_lines
+from megatron_alive.base.terminal import say
 from megatron_alive.config.benchmarks import HELD_OUT
-from megatron_alive.evaluation.evaluator import Answer, summarise
-from megatron_alive.evaluation.results import CHANGE, difference
+from megatron_alive.evaluation.results import CHANGE, Answer, difference, summarise
 from megatron_alive.records.folder import RunFolder, by_step
 
 # A run stops after so many scores in a row that are clearly below its first.
@@ -43,24 +43,23 @@ class HeldOutScores:
             "eval.stop_on_decline=false."
         )
 
-    def closing_lines(self, step: int, is_exported: bool) -> list[str]:
-        """Returns the change from the start to this step, and says so if `best/` scores higher."""
+    def conclude(self, step: int, is_exported: bool) -> None:
+        """Prints the change from the start to this step, and says so if `best/` scores higher."""
         last = read_lines(self._folder.answers_file(step, HELD_OUT))
         if not (last and (start := self.start(last, step))):
-            return []
+            return
         first_step, first = start
-        lines = [
+        say(
             f"Held out: {_accuracy(first):.1%} after step {first_step}, and {_accuracy(last):.1%} after step {step}. "
             f"The change, with its paired 95% interval, is {CHANGE.format(**difference(first, last))}."
-        ]
+        )
         best = _if_comparable(self._folder.best_answers, last)
         if best and _accuracy(best) > _accuracy(last):
             other = f"the export in {self._folder.export.name}/" if is_exported else "the last checkpoint"
-            lines.append(
+            say(
                 f"{self._folder.best.name}/ holds the weights after step {self._folder.best_step()}, and beats "
                 f"{other}: it scores {_accuracy(best):.1%}, which is {CHANGE.format(**difference(last, best))}."
             )
-        return lines
 
 
 def _if_comparable(file: Path, answers: Sequence[Answer]) -> list[Answer]:

@@ -1,18 +1,24 @@
-"""What the checks before a run have opened: its models, its corpus and its evaluation sets."""
+"""A command's opened models and corpus. Training, playing, evaluating and serving all open them here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from megatron_alive.base.errors import UserError
+from megatron_alive.base.errors import UserError, collecting
+from megatron_alive.base.plugins import check_signature
+from megatron_alive.base.watchdog import WATCHDOG
 from megatron_alive.checkpoint.lora_record import LoraRecord
-from megatron_alive.config.phases import played_prompts
 from megatron_alive.config.recipes import with_base_prompts
-from megatron_alive.config.run_models import RunModel
-from megatron_alive.config.schema import Config
+from megatron_alive.config.rules import endpoint_problems
+from megatron_alive.config.schema import Config, PromptsConfig
+from megatron_alive.config.variants import Resolved, RunModel
+from megatron_alive.corpus.source import open_sources
 from megatron_alive.corpus.stream import Corpus
+from megatron_alive.driver.earlier_reading import holding_out_as_before
 from megatron_alive.evaluation.eval_set import EvalSet
 from megatron_alive.models.architecture import Architecture
+from megatron_alive.records.folder import Budget, RunFolder
 from megatron_alive.selfplay.lengths import context_problems
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.text.tokenizer import Tokenizer
@@ -33,19 +39,40 @@ class ModelInputs:
     def assets(self) -> Path:
         return self.kept_assets or self.folder
 
+    def with_prompts(self, settings: PromptsConfig, document_tokens: int) -> "ModelInputs":
+        """Loads the tokenizer, and checks that every role's longest sequence fits the model."""
+        architecture = self.architecture
+        prompts = Prompts(settings, Tokenizer(self.folder))
+        longest = prompts.longest(document_tokens)
+        problems = list(context_problems(settings, document_tokens, longest, architecture.context))
+        if prompts.tokenizer.size > architecture.vocabulary:
+            problems.append(
+                f"{self.folder}: the tokenizer has {prompts.tokenizer.size} ids, but the model only "
+                f"{architecture.vocabulary}."
+            )
+        if problems:
+            raise UserError(*problems)
+        # Twice as much, because an output can take more tokens in a later prompt than were sampled to write it.
+        return replace(self, prompts=prompts, context=min(architecture.context, 2 * max(longest.values())))
+
 
 @dataclass(frozen=True)
 class Inputs:
     config: Config
+    resolved: Resolved
+    folder: RunFolder
     models: Sequence[ModelInputs]  # the policy first
     corpus: Corpus | None = None
     eval_sets: Sequence[EvalSet] = ()
-    fingerprints: dict[str, str] = field(default_factory=dict)  # of each model and of the corpus
-    is_rehearsal: bool = False  # as in a smoke test
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of each model, the corpus and each benchmark
 
     @property
     def policy(self) -> ModelInputs:
         return self.models[0]
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.config.run.steps, self.config.run.tokens)
 
 
 def suited_to_model(config: Config, folder: Path) -> Config:
@@ -56,18 +83,28 @@ def suited_to_model(config: Config, folder: Path) -> Config:
     return for_base_model
 
 
-def with_prompts(inputs: ModelInputs) -> ModelInputs:
-    """Loads a model's tokenizer, and checks that every role's longest sequence fits the model."""
-    config, architecture = inputs.model.config, inputs.architecture
-    prompts = Prompts(played_prompts(config), Tokenizer(inputs.folder))
-    longest = prompts.longest(config.data.max_tokens)
-    problems = list(context_problems(config.prompts, config.data.max_tokens, longest, architecture.context))
-    if prompts.tokenizer.size > architecture.vocabulary:
-        problems.append(
-            f"{inputs.folder}: the tokenizer has {prompts.tokenizer.size} ids, but the model only "
-            f"{architecture.vocabulary}."
-        )
-    if problems:
-        raise UserError(*problems)
-    # Twice as much, because an output can take more tokens in a later prompt than were sampled to write it.
-    return replace(inputs, prompts=prompts, context=min(architecture.context, 2 * max(longest.values())))
+def load_functions(functions: Iterable[tuple[str, Sequence[str]]], seconds: float) -> list[str]:
+    """Loads the user's functions, limits each call of them to so many seconds, and returns what is wrong with them."""
+    WATCHDOG.seconds = seconds
+    problems: list[str] = []
+    for name, arguments in functions:
+        with collecting(problems):
+            check_signature(name, arguments)
+    return problems
+
+
+def selfplay_problems(config: Config, resolved: Resolved) -> list[str]:
+    """Checks all that self-play needs but the models: the endpoints' settings, the corpus's columns, the functions."""
+    problems = list(endpoint_problems(resolved.endpoints()))
+    with collecting(problems):
+        for source in open_sources(config.data) if config.reads_corpus else []:
+            source.check_columns()
+    return problems + load_functions(resolved.functions, config.run.function_seconds)
+
+
+def open_corpus(config: Config, tokenizer: Tokenizer, run: RunFolder | None = None) -> Corpus:
+    """Returns the corpus, with its held-out documents set aside. A `run` that goes on keeps those that it had."""
+    token_starts = tokenizer.token_starts if config.selfplay.cuts_documents else None
+    holding_out = partial(Corpus, config.data, token_starts, config.run.seed)
+    corpus = holding_out(held_out=config.eval.heldout_documents, held_out_share=config.eval.heldout_share)
+    return holding_out_as_before(corpus, holding_out, config.eval, run) if run else corpus

@@ -6,26 +6,24 @@ them.
 
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_alive.base.atomic import atomic_folder
 from megatron_alive.base.disk import explaining_a_full_disk
 from megatron_alive.checkpoint.assets import copy_assets, link_or_copy
-from megatron_alive.config.run_models import run_models
-from megatron_alive.config.schema import Config
-from megatron_alive.driver.inputs import Inputs, ModelInputs
-from megatron_alive.records.folder import ORIGINS, RunFolder, is_a_runs_model, origins_of
+from megatron_alive.config.schema import RunConfig
+from megatron_alive.config.variants import RunModel
+from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.records.folder import ORIGINS, RunFolder, origins_of, run_that_wrote
 from megatron_alive.records.parent import parent_to_branch_from
 
 
-def keep_models(inputs: Inputs, folder: RunFolder) -> Inputs:
-    """Returns the inputs with each model's files read from the run's folder from now on."""
-    return replace(inputs, models=[_keep(model, folder.start_of(model.model.name)) for model in inputs.models])
-
-
-def _keep(model: ModelInputs, target: Path) -> ModelInputs:
-    source, with_weights = model.folder, is_a_runs_model(model.folder)
+def keep_model(model: ModelInputs, folder: RunFolder) -> ModelInputs:
+    """Returns the model with its files read from the run's folder from now on."""
+    source, target = model.folder, folder.start_of(model.model.name)
+    with_weights = bool(run_that_wrote(source))
     if source != target:
         with explaining_a_full_disk("The starting model was not kept", target), atomic_folder(target) as copy:
             if with_weights:
@@ -39,15 +37,16 @@ def _keep(model: ModelInputs, target: Path) -> ModelInputs:
     return replace(model, folder=target, lora_record=lora_record)
 
 
-def with_kept_models(config: Config) -> Config:
-    """Points the settings at the weights that this run, or the one that it branches from, has kept of their models.
+def kept_paths(settings: RunConfig, models: Sequence[RunModel]) -> dict[str, str]:
+    """Returns the settings that name the weights which this run, or the one that it branches from, has kept.
 
     A run that has not begun takes a model from its own path, for as long as one is there.
     """
-    own, parent = RunFolder(config.run.dir), parent_to_branch_from(config.run)
-    keeper = parent.run if parent and parent.run else own
-    for model in run_models(config):
-        named, kept = Path(model.config.model.path).expanduser().resolve(), keeper.start_of(model.name)
+    parent = parent_to_branch_from(settings)
+    keeper = parent.run if parent and parent.run else RunFolder(settings.dir)
+    paths = {}
+    for model in models:
+        named, kept = Path(model.path).expanduser().resolve(), keeper.start_of(model.name)
         if str(named) in origins_of(kept) and (keeper.has_begun() or not named.exists()):
-            config = config.changed(model.path_key, path=str(kept))
-    return config
+            paths[f"{model.path_key}.path"] = str(kept)
+    return paths

@@ -1,5 +1,6 @@
 """The training loop. Whenever it awaits, `rollouts` goes on playing the steps that have started."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.rollouts import Rollouts
-from megatron_alive.driver.step_clock import StepClock
+from megatron_alive.objective.samples import Metrics
 from megatron_alive.records.recorder import Recorder
 
 
@@ -28,7 +29,7 @@ class Loop:
 
     async def run(self) -> None:
         """Takes the steps that are left."""
-        async with self.rollouts as rollouts, self._saving_at_any_end():
+        async with self.rollouts.opened() as rollouts, self._saving_at_any_end():
             if not rollouts.is_over:
                 await rollouts.publish()
             await self.evaluation.after_step(rollouts.progress.step, rollouts.is_over)
@@ -87,3 +88,37 @@ class Loop:
             clock.lap("publish")
             self.stop.step_seconds = clock.seconds
             self.recorder.record_step(step, metrics | clock.metrics(), batch)
+
+
+class StepClock:
+    """Says where a step's time goes, from when it is made. Handing the GPUs over counts apart, in any phase."""
+
+    def __init__(self, policies: Policies) -> None:
+        self._policies = policies
+        self._start = self._lap_start = time.monotonic()
+        self._busy_before = self._servers_busy_seconds()
+        self._switched_before = policies.switch_seconds
+        self._seconds = {"switch": 0.0}
+
+    def lap(self, phase: str) -> None:
+        """Ends a phase, which began when the one before it ended."""
+        now, switched = time.monotonic(), self._policies.switch_seconds
+        switching = switched - self._switched_before
+        self._seconds[phase] = now - self._lap_start - switching
+        self._seconds["switch"] += switching
+        self._lap_start, self._switched_before = now, switched
+
+    @property
+    def seconds(self) -> float:
+        return self._lap_start - self._start
+
+    def metrics(self) -> Metrics:
+        metrics: Metrics = {f"seconds/{phase}": seconds for phase, seconds in self._seconds.items()}
+        metrics |= {"seconds/step": self.seconds, "idle/trainer": self._seconds["wait"] / self.seconds}
+        if servers := sum(policy.servers.size for policy in self._policies.all):
+            busy = (self._servers_busy_seconds() - self._busy_before) / servers
+            metrics["idle/servers"] = max(0.0, 1 - busy / self.seconds)
+        return metrics
+
+    def _servers_busy_seconds(self) -> float:
+        return sum(policy.servers.roster.busy_seconds() for policy in self._policies.all)

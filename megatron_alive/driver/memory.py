@@ -1,22 +1,23 @@
 """Fits one model's trainer to its GPUs by what they measure, and learns from running short."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.actor.messages import Recomputation
+from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import MustRestart, OutOfMemory, RankError
+from megatron_alive.base.json_files import read_json
 from megatron_alive.base.terminal import say
-from megatron_alive.config.layout import stage_layers
-from megatron_alive.config.schema import Config
-from megatron_alive.models.architecture import Architecture
-from megatron_alive.plan.fit import models_on_a_gpu
-from megatron_alive.plan.memory import fixed_recomputation
-from megatron_alive.plan.recomputation import FILLED, choose_recomputation, describe_recomputation
-from megatron_alive.plan.workload import step_workload
-from megatron_alive.process.sharing import Sharing
+from megatron_alive.config.variants import RunModel
+from megatron_alive.plan.recomputation import FILLED, choose_recomputation, describe_recomputation, fixed_recomputation
+from megatron_alive.plan.run import TrainerSetup
+from megatron_alive.process.placement import Sharing
 from megatron_alive.records.folder import RunFolder
-from megatron_alive.records.memory import MemoryRecord
 
 # A step that fills more of a GPU's room than this has come too near to running out.
 TOO_FULL = 0.95
@@ -25,42 +26,67 @@ MOST_HALVINGS = 2
 NOTHING = Recomputation(layers=0, logits=False)
 
 
+class MemoryRecord:
+    """What a model has learnt from running short, for later attempts and jobs. It holds only for the same `setup`."""
+
+    def __init__(self, file: Path, setup: dict[str, Any]) -> None:
+        self._file = file
+        self._setup = setup
+        saved = read_json(file) if file.exists() else {}
+        if saved.get("setup") != setup:
+            saved = {}
+        # By pipeline stage, the least that it may recompute.
+        self.least = {int(stage): Recomputation(**own) for stage, own in saved.get("least_recomputed", {}).items()}
+        self.weights_may_stay: bool = saved.get("weights_may_stay", True)  # on the GPUs, beside colocated servers
+        self.row_halvings: int = saved.get("row_halvings", 0)
+
+    def halve_rows(self) -> None:
+        self.row_halvings += 1
+        self._write()
+
+    def recompute_at_least(self, stage: int, recomputation: Recomputation) -> None:
+        self.least[stage] = recomputation
+        self._write()
+
+    def always_offload_weights(self) -> None:
+        self.weights_may_stay = False
+        self._write()
+
+    def _write(self) -> None:
+        content = {
+            "setup": self._setup,
+            "least_recomputed": {stage: asdict(own) for stage, own in self.least.items()},
+            "weights_may_stay": self.weights_may_stay,
+            "row_halvings": self.row_halvings,
+        }
+        write_atomically(self._file, json.dumps(content, indent=2).encode())
+
+
 class TrainerMemory:
     """Only with `actor.recompute=auto`, and only on GPUs, does it change what the ranks recompute."""
 
-    def __init__(
-        self, ranks: RankGroup, config: Config, architecture: Architecture, sharing: Sharing, folder: RunFolder
-    ) -> None:
+    def __init__(self, ranks: RankGroup, setup: TrainerSetup, model: str, sharing: Sharing, folder: RunFolder) -> None:
         self._ranks = ranks
-        self._config = config
-        self._architecture = architecture
-        self._sharing = sharing
+        self._setup = setup
         self._gpu_bytes = min(rank.gpu_bytes for rank in ranks.info)
-        self.is_automatic = config.actor.recompute == "auto" and self._gpu_bytes > 0
-        self._layers = stage_layers(architecture.layers, config.parallel.pipeline)
-        self._stages = range(config.parallel.pipeline)
-        self.recomputed = [fixed_recomputation(config, architecture, stage) for stage in self._stages]
-        self.record = MemoryRecord(folder.memory, _setup(config, ranks, sharing))
-        if config.actor.recompute == "auto" and self.record.row_halvings:
-            row_tokens = max(1, config.actor.row_tokens // 2**self.record.row_halvings)
+        self.is_automatic = setup.actor.recompute == "auto" and self._gpu_bytes > 0
+        self._layers = setup.stage_layers
+        self._stages = range(setup.actor.parallel.pipeline)
+        self.recomputed = fixed_recomputation(setup)
+        self.record = MemoryRecord(folder.memory, _circumstances(ranks, setup, model, sharing))
+        if setup.actor.recompute == "auto" and self.record.row_halvings:
+            row_tokens = max(1, setup.actor.row_tokens // 2**self.record.row_halvings)
             ranks.set_row_tokens(row_tokens)
             say(f"Packing rows of {row_tokens:,} tokens, since longer ones ran out of memory.")
 
-    def fit(self) -> None:
+    def fit(self, in_turns: Sequence[RunModel] = ()) -> None:
         """Rehearses full rows, from the estimate's choice on, until each stage keeps as many layers as fit.
 
-        Call it in the trainer's turn, once everything else that shares its GPUs has started.
+        Call it in the trainer's turn, once the models that use its GPUs `in_turns` have started.
         """
-        config, architecture = self._config, self._architecture
         least = [self.record.least.get(stage, NOTHING) for stage in self._stages]
-        chosen = [
-            _at_least(choose_recomputation(config, architecture, stage, self._sharing, self._gpu_bytes), least[stage])
-            for stage in self._stages
-        ]
-        trainers, _ = models_on_a_gpu(config, self._sharing)
-        if trainers > 1 and not self._sharing.colocated:  # What is free is not for this one alone.
-            least = list(chosen)
-        longest = min(step_workload(config).longest_sequence, architecture.context)
+        chosen = list(map(_at_least, choose_recomputation(self._setup, self._gpu_bytes, in_turns), least))
+        longest = min(self._setup.longest_sequence, self._setup.architecture.context)
         tried = None
         while chosen != tried:
             tried = list(chosen)
@@ -104,7 +130,7 @@ class TrainerMemory:
             present = self.recomputed[stage]
             kept = self._layers[stage] - present.layers
             leaner = self._keeping_fewer(stage, by=kept - kept // 2)  # A restart is too costly for small steps.
-            if self._config.actor.recompute != "auto":
+            if self._setup.actor.recompute != "auto":
                 raise RankError(f"{error} Or set actor.recompute=auto.") from None
             if leaner != present:
                 self.record.recompute_at_least(stage, leaner)
@@ -130,15 +156,15 @@ def _at_least(recomputation: Recomputation, least: Recomputation) -> Recomputati
     return Recomputation(max(recomputation.layers, least.layers), recomputation.logits or least.logits)
 
 
-def _setup(config: Config, ranks: RankGroup, sharing: Sharing) -> dict[str, object]:
+def _circumstances(ranks: RankGroup, setup: TrainerSetup, model: str, sharing: Sharing) -> dict[str, object]:
     """Returns what decides how much memory there is, and what a user would change to need less."""
     return {
         "gpus": sorted({rank.gpu_name for rank in ranks.info}),
         "kernels": ranks.kernels,
-        "model": config.model.path,
-        "parallel": config.parallel.model_dump(),
-        "row_tokens": config.actor.row_tokens,
-        "optimizer_offload": config.optimizer.offload,
+        "model": model,
+        "parallel": setup.actor.parallel.model_dump(),
+        "row_tokens": setup.actor.row_tokens,
+        "optimizer_offload": setup.actor.optimizer.offload,
         "colocated": sharing.colocated,
-        "servers_share": sharing.server_memory if sharing.shared_gpus else 0,
+        "servers_share": sharing.server_memory if sharing.colocated else 0,
     }

@@ -10,7 +10,6 @@ from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import in_thread
 from megatron_alive.base.terminal import say, warn
 from megatron_alive.config.benchmarks import HELD_OUT
-from megatron_alive.config.phases import warmup_steps
 from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.heldout_scores import HeldOutScores
 from megatron_alive.driver.inputs import Inputs
@@ -24,10 +23,9 @@ from megatron_alive.evaluation.answer_keys import (
     write_key,
 )
 from megatron_alive.evaluation.eval_set import EvalSet
-from megatron_alive.evaluation.evaluator import Answer, Evaluator, summarise
+from megatron_alive.evaluation.evaluator import Evaluator
 from megatron_alive.evaluation.exposure import TRAINED_ON
-from megatron_alive.evaluation.results import CHANGE, difference
-from megatron_alive.records.folder import RunFolder
+from megatron_alive.evaluation.results import CHANGE, Answer, difference, summarise
 from megatron_alive.records.recorder import Recorder
 
 
@@ -38,25 +36,17 @@ async def answer_all(policies: Policies, evaluator: Evaluator, eval_set: EvalSet
 
 class PeriodicEvaluation:
     def __init__(
-        self,
-        inputs: Inputs,
-        policies: Policies,
-        folder: RunFolder,
-        recorder: Recorder,
-        checkpoints: Checkpoints,
-        stop: Stop,
+        self, inputs: Inputs, policies: Policies, recorder: Recorder, checkpoints: Checkpoints, stop: Stop
     ) -> None:
-        self._config = inputs.config
-        self._eval_sets = inputs.eval_sets
-        self._fingerprints = inputs.fingerprints
+        self._inputs = inputs
+        self._folder = folder = inputs.folder
         self._policies = policies
-        self._folder = folder
         self._recorder = recorder
         self._checkpoints = checkpoints
         self._stop = stop
         self._held_out = HeldOutScores(folder)
         self._done = {(line["step"], line["name"]) for line in folder.read_evaluations()}
-        for eval_set in self._eval_sets:
+        for eval_set in self._inputs.eval_sets:
             if eval_set.protocol and eval_set.name not in (HELD_OUT, TRAINED_ON):  # Its judge may have been found.
                 say(eval_set.describe())
             self._warn_of_another_judge(eval_set)
@@ -73,33 +63,38 @@ class PeriodicEvaluation:
 
     async def after_step(self, step: int, is_last: bool) -> None:
         """Scores what is due. A resumed run calls it for its checkpoint's step, in case that was cut short."""
-        every = self._config.eval.every
+        every = self._inputs.config.eval.every
         is_due = is_last or step == 0 or (every and step % every == 0)
-        for eval_set in self._eval_sets:
+        for eval_set in self._inputs.eval_sets:
             # A run that has no `best/` yet, such as a branch, starts it with the weights that it has now.
             lacks_best = eval_set.name == HELD_OUT and not self._folder.best_answers.exists()
             # This score tells a later command about the documents, even if the run that trained on them is gone.
             lacks_first = eval_set.name == TRAINED_ON and not self._scored_steps(eval_set)
-            if lacks_best or lacks_first or (is_due and (step, eval_set.name) not in self._done):
-                await self._score(eval_set, step)
-                self._done.add((step, eval_set.name))
+            is_done = (step, eval_set.name) in self._done
+            if lacks_best or lacks_first or (is_due and not is_done):
+                start = time.monotonic()
+                answers = await self._answer(eval_set, step)
+                if eval_set.name == HELD_OUT:  # Before the score is recorded, so that a resume retries.
+                    await self._keep_if_best(answers, step)
+                if not is_done:
+                    self._record(eval_set.name, answers, step, time.monotonic() - start)
 
     def decline(self, step: int) -> str | None:
         """Says why the run should stop, if this step's score shows it. A warm-up's scores do not count."""
-        if self._config.eval.stop_on_decline and (step, HELD_OUT) in self._done:
-            return self._held_out.decline(after_step=warmup_steps(self._config))
+        if self._inputs.config.eval.stop_on_decline and (step, HELD_OUT) in self._done:
+            return self._held_out.decline(after_step=self._inputs.resolved.phases.warmup_steps)
         return None
 
-    async def _score(self, eval_set: EvalSet, step: int) -> None:
-        config, policy = self._config, self._policies.main
-        start = time.monotonic()
+    async def _answer(self, eval_set: EvalSet, step: int) -> list[Answer]:
+        config, policy = self._inputs.config, self._policies.main
         if self._policies.published_step != step:  # as in a staged warm-up, whose own steps need no servers
             await self._policies.publish(step)
         file = self._folder.answers_file(step, eval_set.name)
         assert policy.inputs.prompts
-        protocol = usual_protocol(config, policy.inputs.prompts.chat) | own_serving(config)
+        protocol = usual_protocol(config.eval, config.prompts.thinking, policy.inputs.prompts.chat)
+        protocol |= own_serving(config.model, config.rollout)
         # A step's answers are taken back with the step, so its number and the starting model stand for the weights.
-        weights = f"{self._fingerprints[policy.inputs.model.path_key]} after step {step}"
+        weights = f"{self._inputs.fingerprints[policy.inputs.model.path_key]} after step {step}"
         key = answers_key(eval_set, weights, protocol)
         if key_differences(file, key):
             file.unlink()
@@ -108,25 +103,23 @@ class PeriodicEvaluation:
         tokenizer = policy.inputs.prompts.tokenizer
         evaluator = Evaluator(config.rollout.max_requests, tokenizer, policy.servers, self._stop)
         try:
-            answers = await answer_all(self._policies, evaluator, eval_set, file)
+            return await answer_all(self._policies, evaluator, eval_set, file)
         except RankError:
             raise
         except RunError as error:  # The actor had no part in it, so the run can still save.
             raise ServerError(str(error)) from None
-        summary, change = summarise(answers), ""
-        if eval_set.name == HELD_OUT:
-            if first := self._held_out.start(answers, step):
-                summary["change"] = difference(first[1], answers)
-                change = f" | {CHANGE.format(**summary['change'])} since step {first[0]}"
-            if step == 0 or self._held_out.is_best(answers):  # Before the score is recorded, so that a resume retries.
-                await self._keep_best(step, file)
-        if (step, eval_set.name) in self._done:
-            return
-        seconds = time.monotonic() - start
-        self._recorder.record_evaluation({"step": step, "name": eval_set.name, **summary, "seconds": seconds})
-        say(f"after step {step} | {eval_set.name} {in_words(summary)} of {summary['questions']:,} questions{change}")
 
-    async def _keep_best(self, step: int, answers: Path) -> None:
-        await in_thread(self._checkpoints.export_best, step, answers)
-        if self._config.rollout.colocate:  # The export took the GPUs from the servers.
-            await self._policies.publish(step)
+    async def _keep_if_best(self, answers: list[Answer], step: int) -> None:
+        if step == 0 or self._held_out.is_best(answers):
+            await in_thread(self._checkpoints.export_best, step, self._folder.answers_file(step, HELD_OUT))
+            if self._policies.takes_turns:  # The export took the GPUs from the servers.
+                await self._policies.publish(step)
+
+    def _record(self, name: str, answers: list[Answer], step: int, seconds: float) -> None:
+        summary, change = summarise(answers), ""
+        if name == HELD_OUT and (first := self._held_out.start(answers, step)):
+            summary["change"] = difference(first[1], answers)
+            change = f" | {CHANGE.format(**summary['change'])} since step {first[0]}"
+        self._recorder.record_evaluation({"step": step, "name": name, **summary, "seconds": seconds})
+        self._done.add((step, name))
+        say(f"after step {step} | {name} {in_words(summary)} of {summary['questions']:,} questions{change}")

@@ -1,16 +1,19 @@
-"""All of a run's models, trained and published as one."""
+"""A run's models, each with its actor and its servers. They are trained and published as one."""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
+from megatron_alive.actor.group import RankGroup
 from megatron_alive.base.errors import RunError, ServerError, ServersLost
 from megatron_alive.base.tasks import in_thread
-from megatron_alive.config.phases import phase
+from megatron_alive.config.variants import Phases
 from megatron_alive.driver.actor import Actor
-from megatron_alive.driver.policy import Policy
-from megatron_alive.driver.turns import Turns
+from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.objective.samples import Metrics, Sample
+from megatron_alive.rollout.servers import ServerPool
 
 # How often publishing, a step or an evaluation is tried with restarted servers.
 ATTEMPTS = 3
@@ -20,34 +23,71 @@ SECOND_MODEL_METRICS = ("grad_norm", "clipped", "logprob_gap", "peak_gb")
 LARGEST_ROUNDING_GAP = 0.25
 
 
-class Policies:
-    """While one of its `async` methods waits for ranks or servers, episodes go on being played."""
+@dataclass(frozen=True)
+class Policy:
+    inputs: ModelInputs
+    actor: Actor | None  # None if the model is frozen
+    servers: ServerPool  # empty if the run generates nothing
+    memory: TrainerMemory | None = None  # of its actor
 
-    def __init__(self, policies: Sequence[Policy], turns: Turns, max_logprob_gap: float = math.inf) -> None:
+    @property
+    def name(self) -> str:
+        return self.inputs.model.name
+
+    @property
+    def ranks(self) -> RankGroup:
+        assert self.actor
+        return self.actor.ranks
+
+    def versions(self, oldest: int, newest: int) -> dict[str, int]:
+        """Returns these steps by the names under which servers know their weights. A frozen model has none."""
+        if not self.actor:
+            return {}
+        return {self.servers.version(step): step for step in range(oldest, newest + 1)}
+
+    def send_weights(self, step: int) -> None:
+        """Sends the healthy servers the actor's weights, which follow this step."""
+        destination = self.servers.destination()
+        if self.actor and destination.urls:
+            self.servers.hold()
+            with self.servers.roster.pausing():
+                failures = self.ranks.publish(destination, self.servers.version(step))
+            self.servers.mark_lost(failures)
+
+
+class Policies:
+    """Every process keeps its GPUs. While an `async` method waits for ranks or servers, episodes go on being played."""
+
+    takes_turns = False  # on the same GPUs; see `ColocatedPolicies`
+
+    def __init__(
+        self, policies: Sequence[Policy], phases: Phases | None = None, max_logprob_gap: float = math.inf
+    ) -> None:
         self.all = policies
         self.main = policies[0]
         self.trained = [policy for policy in policies if policy.actor]
-        self.turns = turns
         self.published_step: int | None = None  # the servers have the weights that follow this step; 0 is the start
+        self.switch_seconds = 0.0  # spent so far on handing the GPUs over
+        self._actors = [policy.actor for policy in policies if policy.actor]
+        self._phases = phases
         self._max_logprob_gap = max_logprob_gap
 
     def take_turn(self, policy: Policy) -> Actor:
-        """Returns a model's actor, with the GPUs handed to it. Colocated servers then sleep until the next publish."""
+        """Returns a model's actor, ready to update, load or export. Saving needs no turn."""
         assert policy.actor
-        self.turns.give_to_trainer(policy)
         return policy.actor
 
-    def fit_memory(self) -> None:
-        """Has each trainer with `actor.recompute=auto` find what it can keep."""
-        for policy in self.trained:
-            if policy.memory and policy.memory.is_automatic:
-                self.take_turn(policy)
-                policy.memory.fit()
+    def try_to_publish(self, step: int) -> None:
+        """Brings the servers up, and opens them to requests with the actors' weights. Those that fail count as lost."""
+        for policy in self.all:
+            policy.servers.make_ready()
+            policy.send_weights(step)
+            policy.servers.admit()
 
     async def publish(self, step: int) -> None:
         """Brings the servers up, and sends them the actors' weights, which follow this step."""
         for _ in range(ATTEMPTS):
-            await in_thread(self.turns.give_to_servers, step)
+            await in_thread(self.try_to_publish, step)
             if not self._first_loss():
                 self.published_step = step
                 return
@@ -63,25 +103,21 @@ class Policies:
         raise ServerError(f"Every server was lost {ATTEMPTS} times {when}: {self._first_loss()}. See logs/.")
 
     def check_ranks(self) -> None:
-        for policy in self.all:
-            if policy.actor:
-                policy.actor.ranks.check()
+        for policy in self.trained:
+            policy.ranks.check()
 
     @property
     def can_save(self) -> bool:
         """Tells whether every trained model's ranks are well, and hold sound weights of the last step that counts."""
-        return all(actor.can_save for actor in self._actors())
+        return all(actor.can_save for actor in self._actors)
 
     def count_step(self) -> None:
         """Call it when the step that was trained has become the run's last."""
-        for actor in self._actors():
+        for actor in self._actors:
             actor.is_ahead = False
 
     def reason_to_stop(self) -> str | None:
-        return next(filter(None, (actor.reason_to_stop() for actor in self._actors())), None)
-
-    def _actors(self) -> list[Actor]:
-        return [policy.actor for policy in self.all if policy.actor]
+        return next(filter(None, (actor.reason_to_stop() for actor in self._actors)), None)
 
     async def train(self, samples: Sequence[Sample], step: int, probe: Sample | None = None) -> Metrics:
         """Trains each model on the samples of its own terms. In a second model's turn, the metrics are that one's.
@@ -102,18 +138,17 @@ class Policies:
                 own = await in_thread(self._train, policy, own_samples, step)
                 if policy_rests:
                     metrics |= own
-                metrics |= {key: own[key] for term in terms for key in (f"loss/{term}", f"trained/{term}")}
-                metrics |= {f"kl/{term}": own[f"kl/{term}"] for term in terms if f"kl/{term}" in own}
+                metrics |= {key: value for key, value in own.items() if key.partition("/")[2] in terms}
                 metrics |= {f"{policy.name}/{key}": own[key] for key in SECOND_MODEL_METRICS}
         self._check_logprob_gap(metrics, step)
         return metrics
 
     def _policy_rests(self, samples: Sequence[Sample], step: int) -> bool:
         """Tells whether it is a second model's turn. Even without samples, an update would move the policy."""
-        model = self.main.inputs.model
-        if not model.config.objective.turns or model.terms & phase(model.config, step).terms:
+        terms, phases = self.main.inputs.model.terms, self._phases
+        if not (phases and phases.turns) or terms & phases.at(step).terms:
             return False
-        return not any(sample.term in model.terms for sample in samples)  # A replay may have had other turns.
+        return not any(sample.term in terms for sample in samples)  # A replay may have had other turns.
 
     def _train(self, policy: Policy, samples: Sequence[Sample], step: int) -> Metrics:
         metrics = self.take_turn(policy).train(samples, step)

@@ -1,111 +1,174 @@
-"""Checks everything that can be checked before a process starts, and opens a run's inputs."""
+"""Checks everything that can be checked before a run starts any process, and opens its inputs."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError, collecting
-from megatron_alive.base.plugins import check_signature
-from megatron_alive.base.watchdog import WATCHDOG
+from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.fingerprint import model_fingerprint
 from megatron_alive.checkpoint.lora_record import LoraRecord
 from megatron_alive.checkpoint.manifest import is_megatron
-from megatron_alive.config.layout import model_problems
-from megatron_alive.config.run_models import RunModel, run_models
-from megatron_alive.config.schema import Config
-from megatron_alive.driver.inputs import Inputs, ModelInputs, suited_to_model
-from megatron_alive.driver.kept_models import with_kept_models
-from megatron_alive.driver.modes import Mode, choose_mode
+from megatron_alive.config.keys import with_values
+from megatron_alive.config.layout import architecture_problems
+from megatron_alive.config.rules import prompt_problems
+from megatron_alive.config.schema import Config, RunConfig
+from megatron_alive.config.variants import Live, Replay, RunModel, resolve
+from megatron_alive.corpus.stream import Corpus
+from megatron_alive.driver.inputs import Inputs, ModelInputs, open_corpus, selfplay_problems, suited_to_model
+from megatron_alive.driver.kept_models import kept_paths
+from megatron_alive.evaluation.answer_keys import questions_fingerprint
+from megatron_alive.evaluation.exposure import TRAINED_ON, exposure
+from megatron_alive.evaluation.heldout import choose_masks, masks_eval_set
+from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
-from megatron_alive.models.prediction_layers import warn_of_prediction_layers
+from megatron_alive.models.weight_files import warn_of_prediction_layers
 from megatron_alive.plan.shipped_models import SHIPPED_MODELS
-from megatron_alive.records.folder import RunFolder, warn_if_stale_export
+from megatron_alive.records.drawn import note_drawn
+from megatron_alive.records.folder import RunFolder, step_name, warn_if_stale_export
 from megatron_alive.records.parent import parent_to_branch_from
-from megatron_alive.records.saved_config import as_it_began
+from megatron_alive.records.saved_config import BENCHMARK, as_it_began
+from megatron_alive.selfplay.prompts import Prompts
 
 
-def settled(config: Config) -> Config:
-    """Returns the settings that a run will really have, for whatever sizes it before `quick_checks` has run.
+def settled(config: Config, problems: list[str] | None = None) -> Config:
+    """Returns the settings that a run will really have, given what is in its folder and what its model is.
 
-    That reports any fault. A shipped recipe's model has its prompts, and is not fetched for this.
+    Faults go to `problems`. A caller that only sizes the run gives no list, and no shipped model is fetched for it.
     """
-    with suppress(UserError):
-        config = with_kept_models(as_it_began(config, RunFolder(config.run.dir)))
-        if config.model.path and config.model.path not in SHIPPED_MODELS and not config.run.replay:
+    only_sizes, problems = problems is None, [] if problems is None else problems
+    folder = RunFolder(config.run.dir)
+    with collecting(problems):
+        config = as_it_began(config, folder)
+    resolved = resolve(config)
+    with collecting(problems):
+        config = with_values(config, kept_paths(config.run, resolved.models))
+    if isinstance(resolved.batches, Replay):
+        with collecting(problems):
+            config = with_values(config, {"run.steps": _steps_to_replay(config.run)})
+        return config
+    if resolved.batches == Live() and resolved.phases.warmup_steps and folder.has_staged_warmup():
+        config = with_values(config, {"teacher.stage": "train"})  # or its reviews would be bought again
+    if config.model.path and not (only_sizes and config.model.path in SHIPPED_MODELS):
+        with collecting(problems):
             config = suited_to_model(config, locate_model(config.model.path, ASSETS))
     return config
+
+
+def _steps_to_replay(run: RunConfig) -> int:
+    """A replay takes every recorded step, unless `run.steps` is set."""
+    recording = RunFolder(run.replay)
+    if recording.path == RunFolder(run.dir).path:
+        raise UserError(f"run.replay and run.dir are both {run.dir!r}. A replay needs a folder of its own.")
+    recorded = 0
+    while recording.samples_file(recorded + 1).is_file():
+        recorded += 1
+    missing = recording.samples_file(recorded + 1)
+    if not recorded:
+        raise UserError(f"run.replay: there is no {missing}. Record a run with run.record_samples=true.")
+    steps = run.steps if "steps" in run.model_fields_set else recorded
+    if steps > recorded:
+        raise UserError(f"run.steps is {steps}, but {missing} is missing. Use at most {recorded}.")
+    return steps
 
 
 def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
     """Raises with every mistake that shows without fetching the weights or reading past the start of a corpus file."""
     problems = list(known_problems)
-    with collecting(problems):
-        config = choose_mode(config).settled_config()
-    with collecting(problems):
-        config = with_kept_models(config)
-    WATCHDOG.seconds = config.run.function_seconds
-    if config.model.path and not config.run.replay:
+    config = settled(config, problems)
+    resolved = resolve(config)
+    problems += selfplay_problems(config, resolved)
+    if config.objective.loss and not problems:
+        from megatron_alive.objective.policy_losses import check_own_loss  # This imports torch.
+
         with collecting(problems):
-            config = suited_to_model(config, locate_model(config.model.path, ASSETS))
-    mode = choose_mode(config)
-    problems += mode.endpoint_problems()
-    with collecting(problems):
-        for source in mode.corpus_sources():
-            source.check_columns()
-    for name, arguments in mode.plugins():
-        with collecting(problems):
-            check_signature(name, arguments)
-    with collecting(problems):
-        parent_to_branch_from(config.run)
+            check_own_loss(config.objective.loss)
     if config.run.wandb and not find_spec("wandb"):
         problems.append("run.wandb is set, but Weights & Biases is not installed. Run: pip install wandb")
 
+    # Faulty templates are among the known problems.
+    has_prompts = not isinstance(resolved.batches, Replay) and not any(
+        prompt_problems(config.prompts, config.selfplay.task)
+    )
+    server_tensor = config.rollout.tensor if config.generates else None
     models = []
-    if config.model.path:
-        for model in run_models(config):
-            with collecting(problems):
-                models.append(_open_model(model, mode))
+    for model in resolved.models if config.model.path else []:
+        with collecting(problems):
+            opened = open_model(model, locate_model(model.path, ASSETS))
+            problems += architecture_problems(config.parallel, config.lora.adapters, server_tensor, opened.architecture)
+            models.append(opened.with_prompts(resolved.prompts, config.data.max_tokens) if has_prompts else opened)
     if problems:
         raise UserError(*dict.fromkeys(problems))
-    return Inputs(config, models)
+    return Inputs(config, resolved, RunFolder(config.run.dir), models)
+
+
+def open_model(model: RunModel, folder: Path) -> ModelInputs:
+    warn_if_stale_export(folder)
+    return ModelInputs(model, folder, read_architecture(folder))
 
 
 def preflight(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
     """Makes the quick checks, and then reads the corpus and the benchmarks, and fetches the weights."""
     inputs = quick_checks(config, known_problems)
-    inputs = choose_mode(inputs.config).open_data(inputs)
-    models, fingerprints = [], {}
+    if prompts := inputs.policy.prompts:
+        inputs = _with_data(inputs, prompts)
+    return _with_weights(inputs)
+
+
+def _with_data(inputs: Inputs, prompts: Prompts) -> Inputs:
+    """Reads the corpus and the evaluation sets, and makes room in the policy's context for their questions."""
+    config, policy = inputs.config, inputs.policy
+    corpus, eval_sets, fingerprints = None, [], {}
+    if config.reads_corpus:
+        corpus = open_corpus(config, prompts.tokenizer, inputs.folder)
+        fingerprints["corpus"] = corpus.fingerprint
+        corpus.on_draw = partial(note_drawn, inputs.folder)
+        if corpus.held_out:
+            masks = masks_eval_set(choose_masks(config, corpus), prompts, config.selfplay.matcher, config.eval)
+            eval_sets.append(replace(masks, name=TRAINED_ON) if _was_trained_on_masks(inputs, corpus) else masks)
+    for name in inputs.resolved.benchmarks:
+        eval_sets.append(open_benchmark(name, config.eval).eval_set(prompts))
+        fingerprints[BENCHMARK + name] = questions_fingerprint(eval_sets[-1])
+
+    context = max([policy.context, *(eval_set.context for eval_set in eval_sets)])
+    models = [replace(policy, context=min(context, policy.architecture.context)), *inputs.models[1:]]
+    return replace(inputs, models=models, corpus=corpus, eval_sets=eval_sets, fingerprints=fingerprints)
+
+
+def _was_trained_on_masks(inputs: Inputs, corpus: Corpus) -> bool:
+    """Tells whether the weights that the run goes on from were not kept from the held-out documents, and warns."""
+    config, own, weights = inputs.config, inputs.folder, inputs.policy.folder
+    if parent := parent_to_branch_from(config.run):
+        weights = parent.checkpoint
+    elif own.saved_step():
+        weights = own.checkpoints / step_name(own.saved_step())
+    found = exposure(weights, corpus, config.data, config.eval)
+    if found.held_out is False:
+        warn(
+            f"{found.sentence} The masks are scored as {TRAINED_ON}, which neither keeps the best weights nor "
+            "stops the run. For a held-out score, keep the corpus and eval.heldout_documents of that run."
+        )
+    if found.held_out is None and weights != inputs.policy.folder:
+        warn(f"{weights}: {found.sentence}")
+    return found.held_out is False
+
+
+def _with_weights(inputs: Inputs) -> Inputs:
+    config, models, fingerprints = inputs.config, [], {}
     for opened in inputs.models:
-        folder = locate_model(opened.model.config.model.path)
+        model = opened.model
+        folder = locate_model(model.path)
         architecture = read_architecture(folder)  # Whether the head is tied depends on the weights too.
-        fingerprints[opened.model.path_key] = fingerprint = model_fingerprint(folder, architecture)
-        if opened.model.trains:
+        fingerprints[model.path_key] = fingerprint = model_fingerprint(folder, architecture)
+        if model.trains:
             warn_of_prediction_layers(folder)
-        if is_megatron(folder) and not opened.model.trains:
+        elif is_megatron(folder):
             raise UserError(f"vLLM loads a frozen constructor itself, so convert {folder} with `to-hf` first.")
-        lora_record = _lora_record(opened.model.config, folder, fingerprint)
+        base = str(folder) if Path(model.path).expanduser().exists() else model.path
+        adapters = config.lora.adapters
+        lora_record = LoraRecord(adapters, config.model.dtype, base, fingerprint) if adapters else None
         models.append(replace(opened, folder=folder, architecture=architecture, lora_record=lora_record))
     return replace(inputs, models=models, fingerprints=fingerprints | inputs.fingerprints)
-
-
-def _lora_record(config: Config, folder: Path, fingerprint: str) -> LoraRecord | None:
-    if not config.lora.adapters:
-        return None
-    is_local = Path(config.model.path).expanduser().exists()
-    base = str(folder) if is_local else config.model.path
-    return LoraRecord(config.lora.adapters, config.model.dtype, base, fingerprint)
-
-
-def _open_model(model: RunModel, mode: Mode) -> ModelInputs:
-    folder = locate_model(model.config.model.path, ASSETS)
-    warn_if_stale_export(folder)
-    opened = ModelInputs(model, folder, read_architecture(folder))
-    problems = list(model_problems(model.config, opened.architecture))
-    with collecting(problems):
-        opened = mode.open_model(opened)
-    if problems:
-        raise UserError(*problems)
-    return opened

@@ -10,19 +10,20 @@ from uuid import uuid4
 from megatron_alive.actor.command import torchrun_spec
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.actor.rpc import RankConnections
-from megatron_alive.actor.settings import actor_settings
+from megatron_alive.actor.settings import ActorSettings, actor_settings
 from megatron_alive.base.errors import MustRestart, OutOfMemory, RankError, RunError
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
+from megatron_alive.config.schema import Config
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.actor import Actor
+from megatron_alive.driver.colocation import ColocatedPolicies, put_servers_to_sleep
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.memory import TrainerMemory
-from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.policy import Policy
-from megatron_alive.driver.turns import NoTurns, TakingTurns
+from megatron_alive.driver.policies import Policies, Policy
+from megatron_alive.plan.run import trainer_setup
 from megatron_alive.process.agent import Agent, ProcessSpec, halt_all, local_agent
-from megatron_alive.process.machine import Environment
-from megatron_alive.process.placement import Placement
+from megatron_alive.process.placement import Placement, Process
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.command import server_spec
 from megatron_alive.rollout.servers import ServerPool
@@ -30,35 +31,38 @@ from megatron_alive.rollout.servers import ServerPool
 
 @contextmanager
 def running_policies(
-    models: Sequence[ModelInputs],
-    placement: Placement,
-    folder: RunFolder,
-    stop: Stop,
-    max_logprob_gap: float = math.inf,
+    config: Config, models: Sequence[ModelInputs], placement: Placement, folder: RunFolder, stop: Stop
 ) -> Iterator[Policies]:
     """Yields once the ranks have loaded their models. The servers may still be starting then."""
     run_key()  # The processes inherit it.
+    sharing, phases = placement.sharing, resolve(config).phases
+    # A replay's recorded log-probabilities may be any model's.
+    max_logprob_gap = config.rollout.max_logprob_gap if config.generates else math.inf
     with ExitStack() as stack:
-        policies = []
-        for inputs in models:
-            agents = Agents(stack, placement, folder.of_model(inputs.model.name), stop)
-            policies.append(_start_policy(inputs, placement, agents, stack, stop))
-        sharing = placement.sharing
-        turns = TakingTurns(policies, sharing.server_memory) if sharing.colocated else NoTurns(policies)
-        together = Policies(policies, turns, max_logprob_gap)
-        together.fit_memory()
-        yield together
+        started = [
+            _start_policy(config, inputs, Agents(stack, placement, folder.of_model(inputs.model.name), stop))
+            for inputs in models
+        ]
+        if sharing.colocated:
+            policies: Policies = ColocatedPolicies(started, sharing.server_memory, phases, max_logprob_gap)
+        else:
+            policies = Policies(started, phases, max_logprob_gap)
+        in_turns = [inputs.model for inputs in models] if sharing.colocated else []
+        for policy in started:
+            if policy.memory and policy.memory.is_automatic:
+                policies.take_turn(policy)
+                policy.memory.fit(in_turns)
+        yield policies
 
 
 class Agents:
     """The agents that run one model's processes. They end when `stack` is closed."""
 
     def __init__(self, stack: ExitStack, placement: Placement, folder: RunFolder, stop: Stop) -> None:
-        self._stack = stack
-        self._placement = placement
+        self.stack = stack
+        self.placement = placement
         self.folder = folder
-        self._logs = folder.logs
-        self._stop = stop
+        self.stop = stop
         self._started: list[Agent] = []
         self.meeting = folder.meeting(placement.job)
 
@@ -66,28 +70,28 @@ class Agents:
             # On Slurm the other nodes' agents may be waiting in this job's folder already.
             if earlier != self.meeting or not placement.job:
                 shutil.rmtree(earlier, ignore_errors=True)
-        self._logs.mkdir(parents=True, exist_ok=True)
+        self.folder.logs.mkdir(parents=True, exist_ok=True)
         self.meeting.mkdir(mode=0o700, parents=True, exist_ok=True)
         stack.callback(shutil.rmtree, self.meeting.parent, ignore_errors=True)
         if placement.job:
             stack.push(self._free_the_nodes)
 
-    def start(self, kind: str, spec: ProcessSpec, environments: Sequence[Environment]) -> list[Agent]:
-        """Starts the process once in each of the environments."""
+    def start(self, spec: ProcessSpec, processes: Sequence[Process]) -> list[Agent]:
+        """Starts the same command for each of the processes."""
         agents = []
-        for number, environment in enumerate(environments):
-            name = f"{kind}-{number}"
-            own_spec = replace(spec, environment=spec.environment | environment)
-            agent = Agent(self.meeting, name, own_spec, self._logs / f"{name}.log")
-            if not self._placement.job:  # On Slurm each node has started its own.
-                agent.process = self._stack.enter_context(local_agent(self.meeting / name, self._placement.host, {}))
+        for process in processes:
+            name = process.name
+            own_spec = replace(spec, environment=spec.environment | process.environment)
+            agent = Agent(self.meeting, name, own_spec, self.folder.logs / f"{name}.log")
+            if not self.placement.job:  # On Slurm each node has started its own.
+                agent.process = self.stack.enter_context(local_agent(self.meeting / name, self.placement.host, {}))
             agents.append(agent)
         self._started += agents
         return agents
 
     def check(self) -> None:
         """Raises if the run should stop, or any of the processes has ended."""
-        self._stop.check()
+        self.stop.check()
         for agent in self._started:
             agent.check()
 
@@ -98,55 +102,54 @@ class Agents:
                 halt_all(self._started, RunError)
 
 
-def _start_policy(inputs: ModelInputs, placement: Placement, agents: Agents, stack: ExitStack, stop: Stop) -> Policy:
-    config = inputs.model.config
-    # vLLM sizes its cache by how far free memory falls while it starts, so on a shared GPU it must start alone.
-    starts_alone = placement.sharing.shared_gpus
-    servers = None
-    if not starts_alone or inputs.model.given_urls:
-        servers = stack.enter_context(closing(_start_servers(inputs, placement, agents, stop)))
-    actor = memory = None
-    if inputs.model.trains:
-        if servers and inputs.model.given_urls:  # Before the ranks take their GPUs.
-            servers.make_ready()
-            servers.hold()
-        ranks = stack.enter_context(running_ranks(inputs, placement, agents, stop))
-        memory = TrainerMemory(ranks, config, inputs.architecture, placement.sharing, agents.folder)
+def _start_policy(config: Config, inputs: ModelInputs, agents: Agents) -> Policy:
+    model, sharing, stack = inputs.model, agents.placement.sharing, agents.stack
+
+    def start_servers() -> ServerPool:
+        started = []
+        if model.servers:
+            spec = server_spec(config, sharing, inputs.folder, inputs.context, loads_weights=not model.trains)
+            started = agents.start(spec, agents.placement.of(model.name, "server"))
+        pool = ServerPool(config.rollout, started, model.given_urls, sharing, agents.meeting, agents.stop)
+        return stack.enter_context(closing(pool))
+
+    def start_actor() -> tuple[Actor, TrainerMemory]:
+        settings = actor_settings(config, model.terms)
+        ranks = stack.enter_context(running_ranks(settings, inputs, agents, config.actor.timeout_seconds))
+        setup = replace(trainer_setup(config, inputs.architecture), actor=settings)
+        memory = TrainerMemory(ranks, setup, model.path, sharing, agents.folder)
         stack.enter_context(memory.learning_from_running_out())
         profiles = {step: agents.folder.profile_folder(step) for step in config.run.profile_steps}
-        actor = Actor(ranks, config.objective, config.optimizer, config.run.steps, profiles)
-        if placement.sharing.colocated:
-            ranks.offload(keep_weights=False)
-    if servers is None:
-        servers = _start_servers(inputs, placement, agents, stop)
+        return Actor(ranks, config.objective, config.optimizer, config.run.steps, profiles), memory
+
+    if sharing.colocated:  # vLLM sizes its cache by how far free memory falls while it starts, so it must start alone.
+        actor, memory = start_actor() if model.trains else (None, None)
+        if actor:
+            actor.ranks.offload(keep_weights=False)
+        policy = Policy(inputs, actor, start_servers(), memory)
+        policy.servers.make_ready()
+        put_servers_to_sleep(policy)  # The GPUs are empty again, for a second model or a resume.
+        return policy
+    servers = start_servers()
+    if not model.trains:
+        return Policy(inputs, None, servers)
+    if model.given_urls:  # Before the ranks take their GPUs.
         servers.make_ready()
-    policy = Policy(inputs, actor, servers, memory)
-    if placement.sharing.colocated:  # The GPUs are empty again, for a second model or a resume.
-        policy.put_servers_to_sleep()
-    return policy
-
-
-def _start_servers(inputs: ModelInputs, placement: Placement, agents: Agents, stop: Stop) -> ServerPool:
-    model, sharing = inputs.model, placement.sharing
-    rollout = model.config.rollout
-    started = []
-    if model.servers:
-        spec = server_spec(model.config, sharing, inputs.folder, inputs.context, loads_weights=not model.trains)
-        started = agents.start("server", spec, placement.models[model.name].servers)
-    return ServerPool(rollout, started, model.given_urls, sharing, agents.meeting, stop)
+        servers.hold()
+    actor, memory = start_actor()
+    return Policy(inputs, actor, servers, memory)
 
 
 @contextmanager
-def running_ranks(inputs: ModelInputs, placement: Placement, agents: Agents, stop: Stop) -> Iterator[RankGroup]:
+def running_ranks(settings: ActorSettings, inputs: ModelInputs, agents: Agents, timeout: float) -> Iterator[RankGroup]:
     """Starts a torchrun on each of the model's nodes, and waits until their ranks have loaded the model."""
-    model = inputs.model
-    nodes = placement.models[model.name].trainers
-    with closing(RankConnections(placement.host, model.ranks, model.config.actor.timeout_seconds, stop)) as connections:
+    placement = agents.placement
+    nodes = placement.of(inputs.model.name, "trainer")
+    with closing(RankConnections(placement.host, inputs.model.ranks, timeout, agents.stop)) as connections:
         # New names for each start, or a network file system could serve an earlier one's files from its cache.
         rendezvous, store = (agents.meeting / f"{name}-{uuid4().hex}" for name in ("torchrun", "ranks"))
-        settings = actor_settings(model.config)
         spec = torchrun_spec(settings, len(nodes), placement.sharing, rendezvous, connections.address)
-        torchruns = agents.start("trainer", spec, nodes)
+        torchruns = agents.start(spec, nodes)
 
         def check_torchruns() -> None:
             for agent in torchruns:

@@ -1,7 +1,7 @@
-"""Loads the newest intact checkpoint of a run into its actors."""
+"""Checks that a run may go on from what is in its folder, and loads the newest intact checkpoint into its actors."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 
@@ -10,12 +10,14 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.lora_record import check_same_adapters
 from megatron_alive.checkpoint.manifest import MANIFEST, DamagedCheckpoint, read_manifest, verify_checksums
-from megatron_alive.config.schema import CheckpointConfig, Config
+from megatron_alive.config.schema import CheckpointConfig
+from megatron_alive.driver.earlier_reading import is_only_read_anew
+from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.sources import Progress
 from megatron_alive.records.batch import AHEAD, Batch, read_ahead
-from megatron_alive.records.budget import generated_tokens
-from megatron_alive.records.folder import RunFolder, by_step
+from megatron_alive.records.folder import Budget, RunFolder, by_step, generated_tokens
+from megatron_alive.records.saved_config import Change, find_changes
 from megatron_alive.selfplay.trust import Evidence
 
 
@@ -27,54 +29,98 @@ class Resumed:
     generated: float = 0  # the tokens that the steps up to `progress` have generated
 
 
-def resume(config: Config, folder: RunFolder, policies: Policies) -> Resumed:
+def check_earlier_run(inputs: Inputs) -> None:
+    """Refuses to go on from the run that is in the folder, where that would be wrong or would lose its results."""
+    folder = inputs.folder
+    changes = find_changes(folder, inputs.config, inputs.fingerprints)
+    if folder.has_begun() and inputs.corpus and is_only_read_anew(inputs.corpus, inputs.config.data, folder):
+        warn("This release reads the corpus's files differently. The run goes on with the new reading of them.")
+        changes = [change for change in changes if change.key != "corpus"]
+    if any(map(inputs.policy.folder.is_relative_to, (folder.export, folder.best, folder.checkpoints))):
+        raise UserError(
+            f"model.path is inside run.dir ({folder.path}), where it would be replaced. Choose another run.dir."
+        )
+    if folder.saved_step() or folder.exported_step():
+        _check_changes(changes, folder, inputs.config.run.accept_changes)
+        _check_budget(folder, inputs.budget)
+        return
+    if folder.has_staged_warmup():
+        # Nothing has learnt from the teacher yet. Of its settings, only this one shapes what was generated.
+        relevant = [c for c in changes if not c.key.startswith("teacher.") or c.key == "teacher.reviews_per_step"]
+        _check_changes(relevant, folder, inputs.config.run.accept_changes)
+    if folder.read_metrics():
+        warn("The earlier attempt in this folder saved no checkpoint. Starting again; its records move to logs/.")
+
+
+def _check_changes(changes: list[Change], folder: RunFolder, accept_changes: bool) -> None:
+    messages = [change.message for change in changes]
+    if messages and not accept_changes:
+        advice = "Choose another run.dir, or set run.accept_changes=true to resume all the same."
+        raise UserError(f"{folder.path} holds a run that differs from this one. {advice}", *messages)
+    for message in messages:
+        warn(message)
+
+
+def _check_budget(folder: RunFolder, budget: Budget) -> None:
+    saved, exported = folder.saved_step(), folder.exported_step()
+    reached, final = max(saved, exported), budget.final_step(folder.read_metrics())
+    if reached > budget.steps:
+        raise UserError(f"run.steps is {budget.steps}, but {folder.path} has reached step {reached}.")
+    if reached > final:
+        raise UserError(f"run.tokens is {budget.tokens}, but the run in {folder.path} has gone past that.")
+    if saved < exported < final:
+        raise UserError(
+            f"{folder.path} finished at step {exported} without a checkpoint, so it cannot go on. "
+            f"Choose another run.dir; model.path={folder.export} starts from its weights."
+        )
+
+
+def resume(
+    folder: RunFolder, policies: Policies, settings: CheckpointConfig, max_staleness: int, accept_changes: bool
+) -> Resumed:
     """Passes over damaged checkpoints. Without any checkpoint, the run starts at step 0."""
     damaged = []
     for step, checkpoint in reversed(by_step(folder.checkpoints).items()):
         try:
-            resumed = _load(config, step, checkpoint, policies)
+            _load(step, checkpoint, policies, settings)
         except DamagedCheckpoint as error:
             warn(str(error))
             damaged.append(checkpoint)
             continue
         for path in damaged:  # Under their old names, pruning would keep them in place of good ones.
             path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
-        trained = [line for line in folder.read_metrics() if line["step"] <= step]
-        progress = replace(resumed.progress, evidence=reduce(Evidence.after, trained, Evidence()))
-        return replace(resumed, progress=progress, generated=sum(map(generated_tokens, trained)))
+        if accept_changes and (checkpoint / AHEAD).exists():
+            remove_folder(checkpoint / AHEAD)  # Other settings generated it, which a later resume could not tell.
+        manifest, trained = read_manifest(checkpoint), [line for line in folder.read_metrics() if line["step"] <= step]
+        progress = Progress(step, manifest["documents"], reduce(Evidence.after, trained, Evidence()))
+        ahead = _batch_ahead(checkpoint, step, max_staleness)
+        return Resumed(progress, ahead, manifest["save_seconds"], sum(map(generated_tokens, trained)))
     if damaged:
         advice = "Restore one, or move them away to start again."
         raise UserError(f"No checkpoint in {folder.checkpoints} is intact. {advice}")
     return Resumed(Progress())
 
 
-def _load(config: Config, step: int, checkpoint: Path, policies: Policies) -> Resumed:
+def _load(step: int, checkpoint: Path, policies: Policies, settings: CheckpointConfig) -> None:
     for policy in policies.trained:
-        assert policy.actor
-        name = policy.name
-        if not (checkpoint / name).exists():
+        saved = checkpoint / policy.name
+        if not saved.exists():
             raise UserError(
-                f"{checkpoint} has no {name} model, so this run cannot go on from it. Choose another run.dir."
+                f"{checkpoint} has no {policy.name} model, so this run cannot go on from it. Choose another run.dir."
             )
-        manifest = read_manifest(checkpoint / name)  # This finds missing files before the ranks try to read them.
-        if manifest.get("step") != step:
-            raise DamagedCheckpoint(
-                f"{checkpoint / name / MANIFEST} is damaged: its step is {manifest.get('step')}, not its folder's."
-            )
-        check_same_adapters(checkpoint / name, config.lora.adapters)
-        verify_checksums(checkpoint / name, policy.actor.ranks.checksums(checkpoint / name))
+        found = read_manifest(saved).get("step")  # This finds missing files before the ranks try to read them.
+        if found != step:
+            raise DamagedCheckpoint(f"{saved / MANIFEST} is damaged: its step is {found}, not its folder's.")
+        check_same_adapters(saved, policy.ranks.settings.lora)
+        verify_checksums(saved, policy.ranks.checksums(saved))
     for policy in policies.trained:
-        updates = _optimizer_updates(checkpoint / policy.name, config.actor.freeze_router, config.checkpoint)
+        saved = checkpoint / policy.name
+        if lacking := check_optimizer_state(saved, policy.ranks.settings.freeze_router, settings):
+            warn(f"{saved} lacks {lacking}, so the optimizer starts afresh.")
         ranks = policies.take_turn(policy).ranks
-        ranks.load(checkpoint / policy.name, updates)
+        ranks.load(saved, None if lacking else read_manifest(saved)["updates"])
         if not ranks.has_sound_weights():
-            raise DamagedCheckpoint(f"{checkpoint / policy.name} is of no use: its weights have diverged.")
-
-    if config.run.accept_changes and (checkpoint / AHEAD).exists():
-        remove_folder(checkpoint / AHEAD)  # Other settings generated it, which a later resume could not tell.
-    ahead = _batch_ahead(checkpoint, step, config.rollout.max_staleness)
-    manifest = read_manifest(checkpoint)
-    return Resumed(Progress(manifest["step"], manifest["documents"]), ahead, manifest["save_seconds"])
+            raise DamagedCheckpoint(f"{saved} is of no use: its weights have diverged.")
 
 
 def _batch_ahead(checkpoint: Path, step: int, max_staleness: int) -> Batch | None:
@@ -97,11 +143,3 @@ def check_optimizer_state(checkpoint: Path, freeze_router: bool, settings: Check
     if not settings.allow_fresh_optimizer:
         raise UserError(f"{checkpoint} lacks {lacking}. To go on without, set checkpoint.allow_fresh_optimizer=true.")
     return lacking
-
-
-def _optimizer_updates(checkpoint: Path, freeze_router: bool, settings: CheckpointConfig) -> int | None:
-    """Returns how many updates the saved optimizer has made, or None if the optimizer must start afresh."""
-    if lacking := check_optimizer_state(checkpoint, freeze_router, settings):
-        warn(f"{checkpoint} lacks {lacking}, so the optimizer starts afresh.")
-        return None
-    return int(read_manifest(checkpoint)["updates"])

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -13,7 +15,7 @@ from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.resuming import Resumed
 from megatron_alive.driver.sources import BatchSource, Progress
 from megatron_alive.records.batch import Batch
-from megatron_alive.records.budget import Budget, generated_tokens
+from megatron_alive.records.folder import Budget, generated_tokens
 
 
 class Rollouts:
@@ -36,17 +38,17 @@ class Rollouts:
         self._started: deque[asyncio.Future[Batch]] = deque()  # the steps that follow `progress`, in order
         self.progress = resumed.progress
 
-    async def __aenter__(self) -> Self:
-        await self._source.__aenter__()
-        if self._resumed_batch:
-            self._started.append(asyncio.get_running_loop().create_future())
-            self._started[0].set_result(self._resumed_batch)
-            self._resumed_batch = None
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._drop_started()
-        await self._source.__aexit__()
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        async with self._source.opened(self._policies):
+            if self._resumed_batch:
+                self._started.append(asyncio.get_running_loop().create_future())
+                self._started[0].set_result(self._resumed_batch)
+                self._resumed_batch = None
+            try:
+                yield self
+            finally:
+                await self._drop_started()
 
     @property
     def is_over(self) -> bool:

@@ -1,28 +1,31 @@
 """Makes a step's batch by self-play on the servers."""
 
 import asyncio
+import sys
+import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Self
+from pathlib import Path
 
-from megatron_alive.base.errors import ServerError
+from megatron_alive.base.errors import ServerError, UserError
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.tasks import off_the_loop, run_with_checks
-from megatron_alive.config.phases import Phase, phase, warmup_steps
+from megatron_alive.base.terminal import warn
+from megatron_alive.config.schema import EndpointConfig
+from megatron_alive.config.variants import Phase
 from megatron_alive.corpus.document import Document
 from megatron_alive.driver.inputs import Inputs
-from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.policy import Policy
+from megatron_alive.driver.policies import Policies, Policy
 from megatron_alive.driver.sources import BatchSource, Progress
-from megatron_alive.objective.samples import POLICY_TERMS, Metrics, Sample
+from megatron_alive.objective.samples import Metrics, Sample
+from megatron_alive.objective.terms import POLICY_TERMS
 from megatron_alive.records.batch import Batch
-from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.client import Client, requests_per_server
-from megatron_alive.rollout.endpoint import Endpoint, RateLimit
-from megatron_alive.rollout.replies import Replies
+from megatron_alive.rollout.endpoint import Endpoint, EndpointRefusal, RateLimit
+from megatron_alive.rollout.replies import Replies, Reply
 from megatron_alive.rollout.request import Completion, Request
 from megatron_alive.selfplay.episode import Episode
 from megatron_alive.selfplay.example import example, failing_outputs
@@ -33,6 +36,7 @@ from megatron_alive.selfplay.reviewers import Reviewer
 from megatron_alive.selfplay.roles import RoleModels, choose_roles
 from megatron_alive.selfplay.sampler import Sampler
 from megatron_alive.selfplay.teacher_checks import ReviewMonitor, check_distilled
+from megatron_alive.text.thinking import strip_thinking
 
 
 class StepRequests:
@@ -55,47 +59,49 @@ class StepRequests:
 class SelfPlaySource(BatchSource):
     client_kind = Client
 
-    def __init__(self, inputs: Inputs, policies: Policies, folder: RunFolder, stop: Stop) -> None:
+    def __init__(self, inputs: Inputs, stop: Stop) -> None:
+        self._inputs = inputs
         self._config = inputs.config
-        self._corpus = inputs.corpus
-        self._policies = policies
+        self._phases = inputs.resolved.phases
         self._stop = stop
         self._review_monitor = ReviewMonitor()
-        self._replies = {name: Replies(folder.replies_file(name)) for name in ("teacher", "constructor")}
-        self._evaluates_meanwhile = bool(inputs.eval_sets and inputs.config.rollout.max_staleness)
+        self._replies = {name: Replies(inputs.folder.replies_file(name)) for name in ("teacher", "constructor")}
         self.teacher_stand_in: Reviewer | None = None  # gets the teacher's questions in its place
 
-    async def __aenter__(self) -> Self:
-        self._open = AsyncExitStack()
-        at_once = self._requests_per_server()
-        clients = [policy.servers.client(self.client_kind, at_once) for policy in self._policies.all]
-        self._clients = [await self._open.enter_async_context(client) for client in clients]
-        self._limits = {name: RateLimit(getattr(self._config, name).max_requests) for name in self._replies}
-        self._reader = self._open.enter_context(ThreadPoolExecutor(1))  # One, so steps read in the order they ask.
-        return self
+    def check(self, after_step: int) -> None:
+        for name, endpoint in self._inputs.resolved.endpoints(after_step).items():
+            probe_endpoint(name, endpoint, self._stop)
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._open.aclose()
+    @asynccontextmanager
+    async def opened(self, policies: Policies) -> AsyncIterator[None]:
+        self._policies = policies
+        self._limits = {name: RateLimit(getattr(self._config, name).max_requests) for name in self._replies}
+        at_once = self._requests_per_server()
+        async with AsyncExitStack() as stack:
+            clients = [policy.servers.client(self.client_kind, at_once) for policy in policies.all]
+            self._clients = [await stack.enter_async_context(client) for client in clients]
+            self._reader = stack.enter_context(ThreadPoolExecutor(1))  # One, so steps read in the order they ask.
+            yield
 
     def needs_servers(self, step: int) -> bool:
         return True
 
     def documents_in(self, step: int) -> int | None:
         config = self._config
-        return None if may_refill(phase(config, step).terms, config.objective) else config.selfplay.records_per_step
+        return None if may_refill(self._phases.at(step).terms, config.objective) else config.selfplay.records_per_step
 
-    def play_alone(self, progress: Progress) -> Batch:
+    def play_alone(self, policies: Policies, progress: Progress) -> Batch:
         """Plays one step outside a training loop, with the weights that were last published."""
 
         async def attempt() -> Batch:
-            async with self:
+            async with self.opened(policies):
                 return await run_with_checks(self.gather(progress), self._stop.check)
 
-        return asyncio.run(self._policies.despite_losses(attempt, "in one step"))
+        return asyncio.run(policies.despite_losses(attempt, "in one step"))
 
     async def gather(self, progress: Progress) -> Batch:
         config, policies = self._config, self._policies.all
-        current = phase(config, progress.step + 1)
+        current = self._phases.at(progress.step + 1)
         # The weights can get newer during the step, up to those that its own update starts from.
         oldest = self._policies.published_step or 0
         requests = [
@@ -124,25 +130,24 @@ class SelfPlaySource(BatchSource):
         metrics["terms/policy"] = len(current.terms.intersection(POLICY_TERMS))
         if roles.gate.trust is not None:
             metrics["reviewer/trust"] = roles.gate.trust
-        if current.step <= warmup_steps(config):  # The teacher's reviews say nothing of the reviewer that follows it.
-            metrics["reviewer/checked"] = 0
         return await off_the_loop(self._batch, episodes, samples, metrics, current.step, oldest)
 
     def _documents(self, first: int, number: int) -> list[Document]:
         if self._config.selfplay.task == "problem":
             return [Document("")] * number
-        assert self._corpus
-        return self._corpus.documents(first, number)
+        assert self._inputs.corpus
+        return self._inputs.corpus.documents(first, number)
 
     def _batch(self, episodes: list[Episode], samples: list[Sample], metrics: Metrics, step: int, oldest: int) -> Batch:
         """A sample that no server wrote, such as a teacher's review, gets the version at which its step began."""
         config = self._config
         if config.objective.shuffle_advantages:
             samples = with_shuffled_advantages(samples, (config.run.seed, step))
+        is_warmup = step <= self._phases.warmup_steps
         return Batch(
             samples=[replace(sample, version=oldest) if sample.version is None else sample for sample in samples],
             documents=len(episodes),
-            metrics=selfplay_metrics(episodes) | metrics | {"documents": len(episodes)},
+            metrics=selfplay_metrics(episodes, is_warmup) | metrics | {"documents": len(episodes)},
             episodes=[episode.record() for episode in episodes[: config.run.episodes_kept]],
             example=example(episodes),
             failing_outputs=failing_outputs(episodes),
@@ -162,7 +167,9 @@ class SelfPlaySource(BatchSource):
     def _requests_per_server(self) -> int:
         config = self._config
         servers = sum(policy.servers.size for policy in self._policies.all)
-        if self._evaluates_meanwhile:  # That takes as many sockets again.
+        if (
+            self._inputs.eval_sets and config.rollout.max_staleness
+        ):  # An evaluation meanwhile takes as many sockets again.
             servers += self._policies.main.servers.size
         to_endpoints = sum(endpoint.max_requests for endpoint in (config.teacher, config.constructor) if endpoint.url)
         return requests_per_server(config.rollout.max_requests, servers, to_endpoints)
@@ -171,7 +178,8 @@ class SelfPlaySource(BatchSource):
         config, inputs = self._config, policy.inputs
         assert inputs.prompts
         wants_routes = bool(policy.actor) and config.actor.replays_sampler_routes(inputs.architecture.experts)
-        return Sampler(inputs.prompts, inputs.context, config.selfplay.temperature, requests.generate, wants_routes)
+        temperature, top_p = config.selfplay.temperature, config.selfplay.top_p
+        return Sampler(inputs.prompts, inputs.context, temperature, requests.generate, wants_routes, top_p=top_p)
 
     def check_step(
         self, episodes: list[Episode], samples: list[Sample], current: Phase, teacher: Endpoint, external: Endpoint
@@ -196,3 +204,23 @@ def _probe(episodes: list[Episode]) -> Sample | None:
         if output.author == "policy" and output.logprobs is not None and len(output.ids):
             return Sample(0, "solver", output.prompt_ids, output.ids, 0.0, output.logprobs, weight=0.0)
     return None
+
+
+def probe_endpoint(name: str, settings: EndpointConfig, stop: Stop) -> None:
+    """Sends one message, and raises if the key, model or options are refused. One that is down is awaited."""
+
+    async def probe(scratch: Path) -> Reply:
+        async with Endpoint(name, settings, Replies(scratch / "probe.jsonl")) as endpoint:
+            return await run_with_checks(endpoint.probe(), stop.check)
+
+    print(f"Trying the {name} at {settings.url}.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            reply = asyncio.run(probe(Path(scratch)))
+        except EndpointRefusal as refusal:
+            raise UserError(str(refusal)) from None
+    if reply.cut_off and not strip_thinking(reply.text).strip():
+        warn(
+            f"The {name} spent all of {name}.max_tokens ({settings.max_tokens}) on thinking about a trivial message. "
+            f"Raise that, or turn its thinking down in {name}.options."
+        )

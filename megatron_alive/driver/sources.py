@@ -1,11 +1,13 @@
-"""Where a step's batch comes from. This has the interface and the source for a replay; self-play has its own module."""
+"""Where a step's batch comes from: the interface, and a replay. Self-play and the staged warm-up have their own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Self
 
+from megatron_alive.config.schema import ActorConfig
 from megatron_alive.driver.inputs import ModelInputs
+from megatron_alive.driver.policies import Policies
 from megatron_alive.records.batch import Batch
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.samples import check_routes, read_samples
@@ -22,13 +24,15 @@ class Progress:
 
 
 class BatchSource(ABC):
-    """It is opened once for a run, and may then gather several steps at the same time."""
+    """A run chooses one. While it is open, it may gather several steps at the same time."""
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    def check(self, after_step: int) -> None:
+        """Raises if the steps after this one could not be gathered. The run has not taken any GPU by then."""
         return None
+
+    @asynccontextmanager
+    async def opened(self, policies: Policies) -> AsyncIterator[None]:
+        yield
 
     def needs_servers(self, step: int) -> bool:
         """Tells whether this step is played with the actor's weights. Only such steps are gathered ahead."""
@@ -44,14 +48,15 @@ class BatchSource(ABC):
 
 
 class RecordedSource(BatchSource):
-    def __init__(self, recording: RunFolder, models: Sequence[ModelInputs]) -> None:
+    def __init__(self, recording: RunFolder, models: Sequence[ModelInputs], settings: ActorConfig) -> None:
         self._recording = recording
         self._models = models
+        self._settings = settings
 
     async def gather(self, progress: Progress) -> Batch:
         file = self._recording.samples_file(progress.step + 1)
         samples = read_samples(file, max(inputs.architecture.vocabulary for inputs in self._models))
         for inputs in self._models:
-            if inputs.model.config.actor.replays_sampler_routes(inputs.architecture.experts):
+            if self._settings.replays_sampler_routes(inputs.architecture.experts):
                 check_routes(file, [s for s in samples if s.term in inputs.model.terms], inputs.architecture)
         return Batch(samples)

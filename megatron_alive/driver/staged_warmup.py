@@ -1,27 +1,28 @@
-"""The warm-up in three stages, which meet in the run's folder: questions for the teacher, its replies, samples."""
+"""The files in which a staged warm-up's three commands meet, and the batches that its last stage makes of them."""
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import orjson
-from tqdm import tqdm
 
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import encode_lines
-from megatron_alive.config.phases import warmup_steps
-from megatron_alive.config.schema import Config
+from megatron_alive.base.stop import Stop
+from megatron_alive.config.variants import Resolved
+from megatron_alive.driver.inputs import Inputs
+from megatron_alive.driver.selfplay_source import SelfPlaySource
+from megatron_alive.driver.sources import Progress
 from megatron_alive.objective.samples import Sample
+from megatron_alive.records.batch import Batch
 from megatron_alive.records.folder import RunFolder
-from megatron_alive.rollout.endpoint import Endpoint, request_for
+from megatron_alive.rollout.endpoint import request_for
 from megatron_alive.rollout.replies import Replies, Reply, reply_key
 from megatron_alive.selfplay.parsing import read_review
-from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.reviewing import reviewed_text
 from megatron_alive.selfplay.sampler import DOCUMENT, Place, as_response
-from megatron_alive.selfplay.teacher_checks import ReviewMonitor, check_distilled
+from megatron_alive.selfplay.teacher_checks import check_distilled
 from megatron_alive.text.templates import as_message
 from megatron_alive.text.thinking import strip_thinking
 
@@ -33,13 +34,14 @@ class TeacherQuestion:
 
 
 class StagedWarmup:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self._config = config
+    """The questions for the teacher that are in a run's folder, and the replies to them."""
+
+    def __init__(self, resolved: Resolved, folder: RunFolder) -> None:
+        self._teacher = resolved.teacher
+        self._prompts = resolved.prompts
         self._folder = folder
-        self._replies = Replies(folder.replies_file("teacher"))
-        self._review_monitor = ReviewMonitor()
-        self.steps = range(1, warmup_steps(config) + 1)
-        self.documents_per_step = config.selfplay.records_per_step
+        self.replies = Replies(folder.replies_file("teacher"))
+        self.steps = range(1, resolved.phases.warmup_steps + 1)
 
     def ungenerated(self) -> list[int]:
         return [step for step in self.steps if not self._folder.warmup_file(step).exists()]
@@ -52,52 +54,7 @@ class StagedWarmup:
         self._folder.warmup.mkdir(exist_ok=True)
         write_atomically(self._folder.warmup_file(step), encode_lines(lines))
 
-    def review(self) -> int:
-        """Has the teacher answer every question that is written so far, and returns the tokens used in all."""
-
-        async def ask_all(questions: list[TeacherQuestion]) -> None:
-            async with Endpoint("teacher", self._config.teacher, self._replies, self._config.prompts.system) as teacher:
-                replies = await asyncio.gather(*(teacher.ask(self._message(question), "") for question in questions))
-                self._review_monitor.check(list(map(self._is_readable, questions, replies)), teacher)
-
-        generated = [step for step in self.steps if self._folder.warmup_file(step).exists()]
-        known = (self._reply(question) for step in generated for question in self._questions(step))
-        if self._replies.tokens and not any(known) and not self._config.run.accept_changes:
-            raise UserError(
-                f"Reviews of {self._replies.tokens:,} tokens were bought with another teacher.model, template or "
-                "request settings. To buy all of them again with these, set run.accept_changes=true."
-            )
-        for step in tqdm(generated, unit="step", disable=None):
-            asyncio.run(ask_all(list(self._questions(step))))
-        return self._replies.tokens
-
-    def check_reviewed(self, after_step: int) -> None:
-        """Raises unless every step of the warm-up after this one has been generated and reviewed."""
-        for step in self.steps[after_step:]:
-            if not self._folder.warmup_file(step).exists():
-                raise UserError(
-                    f"{self._folder.warmup_file(step)} is missing. Run `alive warmup generate` with these settings."
-                )
-            if not all(map(self._reply, self._questions(step))):
-                raise UserError(f"Step {step} lacks reviews. Run `alive warmup review` with these settings.")
-
-    def samples(self, step: int, prompts: Prompts) -> tuple[list[Sample], dict[str, float | None]]:
-        """Returns a step's distillation samples, and its metrics."""
-        samples, readable = [], []
-        for question in self._questions(step):
-            reply = self._reply(question)
-            assert reply
-            readable.append(self._is_readable(question, reply))
-            prompt = np.array(prompts.build("reviewer", **question.fields), np.int32)
-            output = as_response(prompts, "reviewer", prompt, "teacher", reply.text, reply.cut_off)
-            if readable[-1] and len(output.ids):
-                samples.append(Sample(question.place[DOCUMENT], "distill", output.prompt_ids, output.ids))
-        self._review_monitor.check(readable)
-        check_distilled(len(samples), sum(readable))
-        unreadable = 1 - sum(readable) / len(readable) if readable else None
-        return samples, {"rate/unreadable": unreadable, "teacher/total_tokens": self._replies.tokens}
-
-    def _questions(self, step: int) -> Iterator[TeacherQuestion]:
+    def questions(self, step: int) -> Iterator[TeacherQuestion]:
         for number, line in enumerate(self._folder.warmup_file(step).read_bytes().splitlines(), start=1):
             try:
                 record = orjson.loads(line)
@@ -107,14 +64,54 @@ class StagedWarmup:
                     f"{self._folder.warmup_file(step)}, line {number} is damaged. Copy or generate the file again."
                 ) from None
 
-    def _message(self, question: TeacherQuestion) -> str:
-        return as_message(self._config.teacher_template, question.fields)
+    def message(self, question: TeacherQuestion) -> str:
+        return as_message(self._teacher.template or self._prompts.reviewer.template, question.fields)
 
-    def _reply(self, question: TeacherQuestion) -> Reply | None:
-        request = request_for(self._config.teacher, self._message(question), self._config.prompts.system)
-        return self._replies.get(reply_key(request, ""))
+    def reply(self, question: TeacherQuestion) -> Reply | None:
+        request = request_for(self._teacher, self.message(question), self._prompts.system)
+        return self.replies.get(reply_key(request, ""))
 
-    def _is_readable(self, question: TeacherQuestion, reply: Reply) -> bool:
-        pattern = self._config.prompts.reviewer.pattern
+    def is_readable(self, question: TeacherQuestion, reply: Reply) -> bool:
+        pattern = self._prompts.reviewer.pattern
         text = strip_thinking(reply.text).strip()
         return read_review(pattern, text, reviewed_text(question.fields), reply.cut_off).score is not None
+
+
+class StagedSource(SelfPlaySource):
+    """The warm-up's steps come from its files, and the later ones from self-play."""
+
+    def __init__(self, inputs: Inputs, stop: Stop) -> None:
+        super().__init__(inputs, stop)
+        self._staged = StagedWarmup(inputs.resolved, inputs.folder)
+
+    def check(self, after_step: int) -> None:
+        staged = self._staged
+        for step in staged.steps[after_step:]:
+            if not (file := self._inputs.folder.warmup_file(step)).exists():
+                raise UserError(f"{file} is missing. Run `alive warmup generate` with these settings.")
+            if not all(map(staged.reply, staged.questions(step))):
+                raise UserError(f"Step {step} lacks reviews. Run `alive warmup review` with these settings.")
+        super().check(after_step)
+
+    def needs_servers(self, step: int) -> bool:
+        return step not in self._staged.steps
+
+    async def gather(self, progress: Progress) -> Batch:
+        staged, prompts, step = self._staged, self._inputs.policy.prompts, progress.step + 1
+        if self.needs_servers(step):
+            return await super().gather(progress)
+        assert prompts
+        samples, readable = [], []
+        for question in staged.questions(step):
+            reply = staged.reply(question)
+            assert reply
+            readable.append(staged.is_readable(question, reply))
+            prompt = np.array(prompts.build("reviewer", **question.fields), np.int32)
+            output = as_response(prompts, "reviewer", prompt, "teacher", reply.text, reply.cut_off)
+            if readable[-1] and len(output.ids):
+                samples.append(Sample(question.place[DOCUMENT], "distill", output.prompt_ids, output.ids))
+        self._review_monitor.check(readable)
+        check_distilled(len(samples), sum(readable))
+        unreadable = 1 - sum(readable) / len(readable) if readable else None
+        metrics = {"rate/unreadable": unreadable, "teacher/total_tokens": staged.replies.tokens}
+        return Batch(samples, self._config.selfplay.records_per_step, metrics)

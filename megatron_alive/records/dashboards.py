@@ -7,31 +7,33 @@ from contextlib import contextmanager
 from typing import Any
 
 from megatron_alive.base.terminal import warn
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import RunConfig
 from megatron_alive.records.folder import RunFolder
 
 TENSORBOARD = "TensorBoard"
 WANDB = "Weights & Biases"
 LAST_UPLOAD_SECONDS = 60  # Without a limit, a run that has ended waits for as long as W&B is out of reach.
 
+Values = dict[str, Any]
+
 
 class Dashboards:
     """A dashboard only shows a copy of metrics.jsonl, so one that fails is left out, and the run goes on."""
 
-    def __init__(self, config: Config, folder: RunFolder, earlier: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, run: RunConfig, settings: Values, folder: RunFolder, earlier: Sequence[Values]) -> None:
         """Writes TensorBoard's file anew from the `earlier` lines, so that it shows no step that was taken back."""
         self._board: Any = None
         self._wandb: Any = None
         self._failed: set[str] = set()
-        if config.run.tensorboard:
+        if run.tensorboard:
             with self._outliving(TENSORBOARD, "did not start"):
                 self._board = _start_tensorboard(folder)
             self.log(*earlier)
-        if config.run.wandb:
+        if run.wandb:
             with self._outliving(WANDB, "did not start; try `wandb login`"):
-                self._wandb = _start_wandb(config, folder, is_resumed=bool(earlier))
+                self._wandb = _start_wandb(run.wandb, settings, folder, is_resumed=bool(earlier))
 
-    def log(self, *lines: dict[str, Any]) -> None:
+    def log(self, *lines: Values) -> None:
         numbers = [{key: value for key, value in line.items() if isinstance(value, int | float)} for line in lines]
         if self._board and TENSORBOARD not in self._failed:
             with self._outliving(TENSORBOARD, "failed, and gets no more metrics"):
@@ -71,7 +73,7 @@ def _start_tensorboard(folder: RunFolder) -> Any:
     return Writer(str(folder.tensorboard))
 
 
-def _start_wandb(config: Config, folder: RunFolder, is_resumed: bool) -> Any:
+def _start_wandb(name: str, settings: Values, folder: RunFolder, is_resumed: bool) -> Any:
     """Starts or resumes a W&B run. It gets the metrics and settings, but no console, code or machine details."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
@@ -79,8 +81,8 @@ def _start_wandb(config: Config, folder: RunFolder, is_resumed: bool) -> Any:
     identity = folder.logs / "wandb-id"
     if not (is_resumed and identity.exists()):
         identity.write_text(uuid.uuid4().hex)
-    entity, _, project = config.run.wandb.rpartition("/")
-    settings = wandb.Settings(
+    entity, _, project = name.rpartition("/")
+    options = wandb.Settings(
         console="off",
         disable_git=True,
         save_code=False,
@@ -95,8 +97,8 @@ def _start_wandb(config: Config, folder: RunFolder, is_resumed: bool) -> Any:
         id=identity.read_text(),
         resume="allow",
         dir=folder.logs,
-        config=config.model_dump(mode="json"),
-        settings=settings,
+        config=settings,
+        settings=options,
     )
     started.define_metric("*", step_metric="step")  # Its own counter cannot go back, as a resumed run does.
     return started

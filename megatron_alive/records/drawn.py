@@ -6,27 +6,22 @@ The file is a stored format. It has one entry for each position in the run's seq
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from megatron_alive.base.disk import explaining_a_full_disk
 from megatron_alive.corpus.stream import Mark
-from megatron_alive.records.folder import DRAWN, RunFolder
+from megatron_alive.records.folder import RunFolder
 
 ENTRY = np.dtype(("<u8", 2))
-
-
-def drawn_file(run: RunFolder) -> Path:
-    return run.path / DRAWN
 
 
 def note_drawn(run: RunFolder, first: int, marks: Sequence[Mark]) -> None:
     """Records the pieces that the chunks from position `first` on came from."""
     if not run.path.is_dir():  # The run's inputs are only being looked at.
         return
-    with explaining_a_full_disk(f"{DRAWN} was not written", run.path):
-        descriptor = os.open(drawn_file(run), os.O_RDWR | os.O_CREAT, 0o666)
+    with explaining_a_full_disk(f"{run.drawn.name} was not written", run.path):
+        descriptor = os.open(run.drawn, os.O_RDWR | os.O_CREAT, 0o666)
         with open(descriptor, "r+b") as file:  # noqa: PTH123 (no mode of Path's own creates a file and keeps its content)
             file.seek(first * ENTRY.itemsize)
             file.write(np.array(marks, ENTRY.base).tobytes())
@@ -36,7 +31,7 @@ class Drawn:
     """Reads the first `count` entries, or all of them."""
 
     def __init__(self, run: RunFolder, count: int | None) -> None:
-        content = drawn_file(run).read_bytes() if drawn_file(run).is_file() else b""
+        content = run.drawn.read_bytes() if run.drawn.is_file() else b""
         self._entries = np.frombuffer(content, ENTRY, len(content) // ENTRY.itemsize)[:count]
         # A run of an earlier release has no entries for the steps that it trained under that release.
         self.is_complete = len(self._entries) >= (count or 1) and bool(self._entries[:, 0].all())

@@ -6,8 +6,9 @@ from itertools import takewhile
 from statistics import fmean
 from typing import Any, Self
 
-from megatron_alive.config.recipes import flatten
-from megatron_alive.config.schema import Config
+from megatron_alive.config.keys import DEFAULTS
+from megatron_alive.config.schema import PromptsConfig, SelfPlayConfig
+from megatron_alive.objective.terms import KINDS, POLICY_TERMS
 
 WINDOW = 5  # steps
 # A warning comes when the mean over the window reaches one of these limits.
@@ -44,14 +45,13 @@ class Sizes:
     solver_tokens: int
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls.of_saved(flatten(config.model_dump()))
+    def of(cls, selfplay: SelfPlayConfig, prompts: PromptsConfig) -> Self:
+        return cls(selfplay.tasks_per_document, selfplay.solutions_per_task, prompts.solver.max_tokens)
 
     @classmethod
     def of_saved(cls, settings: dict[str, Any]) -> Self:
-        settings = flatten(Config().model_dump()) | settings
         keys = "selfplay.tasks_per_document", "selfplay.solutions_per_task", "prompts.solver.max_tokens"
-        return cls(*(settings[key] for key in keys))
+        return cls(*(settings.get(key, DEFAULTS[key]) for key in keys))
 
 
 def is_in_range(value: object) -> bool:
@@ -67,7 +67,9 @@ def steps_without_usable_task(metrics: Lines) -> int:
     """Counts such steps back from the last. A step that trains only on texts, as in a warm-up, needs no usable task."""
 
     def is_wasted(step: dict[str, Any]) -> bool:
-        text_terms = ["distill", "sft", "sdpo"] + (["fcp"] if step.get("terms/policy") == 0 else [])
+        text_terms = set(KINDS).difference(POLICY_TERMS)
+        if step.get("terms/policy") != 0:  # FCP counts only where it is the method, and no addition to it.
+            text_terms.remove("fcp")
         return step.get("rate/usable") == 0 and not any(step.get(f"trained/{term}") for term in text_terms)
 
     return len(list(takewhile(is_wasted, reversed(metrics))))

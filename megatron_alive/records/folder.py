@@ -1,40 +1,33 @@
-"""The layout of a run's folder. No other module spells the names in it, and they are a stored format."""
+"""A run's folder: the names in it, which are a stored format, what they say about the run, and its lock."""
 
 import json
 import re
 import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_lines
+from megatron_alive.base.output_folders import CHECKPOINTS, CONFIG, EPISODES, EXPORT, LOGS, METRICS, WARMUP
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.manifest import EXPORTED_STEP, START
 from megatron_alive.config.benchmarks import HELD_OUT
-from megatron_alive.records.budget import Budget
+from megatron_alive.objective.samples import Metrics
 
-CONFIG = "config.yaml"
-METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"
 ANSWERS = "evaluations"
-EPISODES = "episodes"
 SAMPLES = "samples"
 TENSORBOARD = "tensorboard"
-CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
-EXPORT = "hf"
 BEST = "best"
 ADAPTER = "adapter"
-WARMUP = "warmup"
-REPLIES = "replies"
-LOGS = "logs"
-PROFILES = "profiles"
-REPORT = "report.html"
-DRAWN = "drawn.bin"
 ORIGINS = ".origins.json"
 CORPUS_CACHE = "corpus"
-MEMORY = "memory.json"
-MEETING = ".meeting"
 # What an attempt leaves behind, apart from its config and the weights that it can resume from.
 RECORDS = (METRICS, EPISODES, SAMPLES, SNAPSHOTS, BEST, EVALUATIONS, ANSWERS, TENSORBOARD)
 
@@ -47,6 +40,33 @@ def by_step(folder: Path) -> dict[int, Path]:
     """Returns the folders and JSON Lines files in it that are named after a step, oldest first."""
     matches = [(re.fullmatch(r"step_(\d+)(\.jsonl)?", path.name), path) for path in folder.glob("step_*")]
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How long a run may go on."""
+
+    steps: int
+    tokens: int  # generated in all; 0 is no limit
+
+    def is_spent(self, step: int, generated_tokens: float) -> bool:
+        """Tells whether a run ends with this step, by which it has generated so many tokens."""
+        return step >= self.steps or 0 < self.tokens <= generated_tokens
+
+    def final_step(self, metrics: Sequence[Metrics]) -> int:
+        """Returns the step with which a run ends, as far as the metrics of its steps so far tell."""
+        generated = 0.0
+        for line in metrics:
+            step = int(line["step"] or 0)
+            generated += generated_tokens(line)
+            if self.is_spent(step, generated):
+                return step
+        return self.steps
+
+
+def generated_tokens(metrics: Metrics) -> float:
+    """Returns a step's count. A replayed step has none."""
+    return metrics.get("tokens/generated") or 0
 
 
 class RunFolder:
@@ -68,11 +88,12 @@ class RunFolder:
         self.best_answers = self.best / f"{HELD_OUT}.jsonl"
         self.adapter = self.path / ADAPTER
         self.warmup = self.path / WARMUP
-        self.replies = self.path / REPLIES
+        self.replies = self.path / "replies"
         self.logs = self.path / LOGS
         self.failed_input = self.logs / "failed-input.json"
-        self.report = self.path / REPORT
-        self.memory = self.path / MEMORY
+        self.report = self.path / "report.html"
+        self.memory = self.path / "memory.json"
+        self.drawn = self.path / "drawn.bin"
 
     def of_model(self, name: str) -> "RunFolder":
         """Returns the folder for one model's logs and export. The policy's is the run's own."""
@@ -94,7 +115,7 @@ class RunFolder:
         return self.episodes / f"{step_name(step)}.jsonl"
 
     def profile_folder(self, step: int) -> Path:
-        return self.path / PROFILES / step_name(step)
+        return self.path / "profiles" / step_name(step)
 
     def samples_file(self, step: int) -> Path:
         return self.samples / f"{step_name(step)}.jsonl"
@@ -110,7 +131,7 @@ class RunFolder:
 
     def meeting(self, job: str | None) -> Path:
         """Returns the folder in which the driver and the agents leave files for each other."""
-        return self.path / MEETING / (job or "local")
+        return self.path / ".meeting" / (job or "local")
 
     def is_run(self) -> bool:
         """Tells a run's folder from a model's."""
@@ -164,13 +185,13 @@ class RunFolder:
         return by_step(self.checkpoints)[saved]
 
 
-def is_a_runs_model(model: Path) -> bool:
-    """Tells whether a run wrote this model into its own folder, where it may replace or delete it."""
-    kinds = CHECKPOINTS, SNAPSHOTS, EXPORT, BEST, START
-    return any(
-        set(model.relative_to(parent).parts[:2]) & set(kinds) and RunFolder(parent).is_run()
-        for parent in model.parents[:3]
-    )
+def run_that_wrote(model: Path) -> RunFolder | None:
+    """Returns the run that wrote this model into its own folder, where it may replace or delete it."""
+    kinds = {CHECKPOINTS, SNAPSHOTS, EXPORT, BEST, START}
+    for parent in model.parents[:3]:
+        if kinds.intersection(model.relative_to(parent).parts[:2]) and RunFolder(parent).is_run():
+            return RunFolder(parent)
+    return None
 
 
 def origins_of(model: Path) -> list[str]:
@@ -188,3 +209,32 @@ def warn_if_stale_export(model: Path) -> None:
     run = RunFolder(model.resolve().parent)
     if model.resolve() == run.export and (warning := run.stale_export_warning()):
         warn(warning)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates the folder and holds its lock. The system drops a lock when its process dies, so none goes stale."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Wait for it, or choose another run.dir.") from None
+    except OSError as error:
+        raise UserError(f"run.dir is {folder}, which cannot be written: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def locked_run(folder: RunFolder) -> Iterator[None]:
+    """Locks a run's folder. It refuses a folder in which the run would replace files that no run wrote."""
+    if not folder.config.exists():
+        for name in (*RECORDS, EXPORT, ADAPTER, CHECKPOINTS):
+            if (folder.path / name).exists():
+                raise UserError(f"run.dir is {folder.path}, which holds {name} but is no run's folder. Choose another.")
+    with locked(folder.path):
+        folder.logs.mkdir(exist_ok=True)
+        yield

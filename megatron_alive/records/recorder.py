@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
 from itertools import count
@@ -17,15 +18,30 @@ from megatron_alive.base.json_files import encode_lines
 from megatron_alive.base.terminal import say, warn
 from megatron_alive.config.schema import Config
 from megatron_alive.objective.samples import Metrics
+from megatron_alive.objective.terms import KINDS, Kind
 from megatron_alive.records.batch import Batch
 from megatron_alive.records.dashboards import Dashboards
 from megatron_alive.records.failures import Sizes, failures, steps_without_usable_task
 from megatron_alive.records.folder import RECORDS, RunFolder, by_step
 from megatron_alive.records.samples import encode_samples
-from megatron_alive.records.step_line import step_line
 
 # A warning that still holds is repeated after so many steps.
 REPEAT_WARNING_STEPS = 20
+# The metrics in the line that is printed after each step.
+COLUMNS = {
+    "accuracy": "accuracy {:.0%}",
+    "reward/constructor": "constructor reward {:.2f}",
+    "review_score": "review {:.2f}",
+    "reviewer/trust": "trust {:.2f}",
+    "rate/invalid": "invalid {:.0%}",
+    **{f"loss/{term}": term + " loss {:.2f}" for term, kind in KINDS.items() if kind is Kind.LIKELIHOOD},
+    **{f"kl/{term}": term + " KL {:.3f}" for term, kind in KINDS.items() if kind is Kind.HINTED},
+    "teacher/tokens": "teacher {:,} tokens",
+    "grad_norm": "grad {:.3g}",
+    "clipped": "clipped {:.0%}",
+    "logprob_gap": "gap {:.0e}",
+    "seconds/step": "{:.0f} s",
+}
 
 
 def rewind(folder: RunFolder, step: int) -> None:
@@ -69,10 +85,11 @@ class Recorder:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
         self._settings = config.run
-        self._sizes = Sizes.of(config)
+        self._sizes = Sizes.of(config.selfplay, config.prompts)
         self._history = folder.read_metrics()
         self._warned_at: dict[str, int] = {}  # by a failure's name, the step
-        self._dashboards = Dashboards(config, folder, [*self._history, *map(_scores, folder.read_evaluations())])
+        earlier = [*self._history, *map(_scores, folder.read_evaluations())]
+        self._dashboards = Dashboards(config.run, config.model_dump(mode="json"), folder, earlier)
         self._bar = tqdm(initial=len(self._history), total=config.run.steps, unit="step", leave=False, disable=None)
         self.last_example: str | None = None
 
@@ -91,7 +108,7 @@ class Recorder:
         self._dashboards.log(line)
         self.last_example = batch.example or self.last_example
 
-        say(step_line(step, self._settings.steps, metrics))
+        say(_step_line(step, self._settings.steps, metrics))
         self._bar.update()
         for name, warning in failures(self._history, self._sizes).items():
             if name not in self._warned_at or step >= self._warned_at[name] + REPEAT_WARNING_STEPS:
@@ -112,6 +129,18 @@ class Recorder:
     def record_evaluation(self, line: dict[str, Any]) -> None:
         _append(self._folder.evaluations, line)
         self._dashboards.log(_scores(line))
+
+
+def _step_line(step: int, steps: int, metrics: Metrics) -> str:
+    shown = {key: value for key, value in metrics.items() if value is not None}
+    if not metrics.get("trained/fcp"):
+        shown.pop("loss/fcp", None)
+    columns = [f"step {step}/{steps}"]
+    columns += [form.format(shown[key]) for key, form in COLUMNS.items() if key in shown]
+    if not sys.stderr.isatty():  # A batch job's log has no progress bar to show the time left.
+        seconds_left = (steps - step) * (metrics.get("seconds/step") or 0)
+        columns.append(f"{tqdm.format_interval(seconds_left)} left")
+    return " | ".join(columns)
 
 
 def _scores(evaluation: dict[str, Any]) -> dict[str, Any]:

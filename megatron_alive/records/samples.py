@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import orjson
 
-from megatron_alive.base.arrays import decode_array, encode_array
 from megatron_alive.base.errors import UserError
-from megatron_alive.base.json_files import encode_lines
+from megatron_alive.base.json_files import decode_array, encode_array, encode_lines
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.objective.samples import LIKELIHOOD_TERMS, TERMS, Ids, Routes, Sample
+from megatron_alive.objective.samples import Ids, Routes, Sample
+from megatron_alive.objective.terms import KINDS, Kind
 
 # The keys of a sample's line, which are a stored format. So are `weight`, unless it is 1, and `routes`, as text.
 STORED_FIELDS = (
@@ -70,9 +70,10 @@ def check_routes(path: Path, samples: Iterable[Sample], architecture: Architectu
 def _sample(record: Any, vocabulary: int) -> Sample:
     if not isinstance(record, dict):
         raise ValueError("it should hold one JSON object")
-    term, document = record.get("term"), record.get("document")
-    if term not in TERMS:
-        raise ValueError(f"term is {term!r}, but should be one of {', '.join(TERMS)}")
+    term: Any = record.get("term")
+    document = record.get("document")
+    if not isinstance(term, str) or term not in KINDS:
+        raise ValueError(f"term is {term!r}, but should be one of {', '.join(KINDS)}")
     if type(document) is not int or document < 0:
         raise ValueError(f"document is {document!r}, but should be its index in the step, from 0")
     prompt, response = _ids(record, "prompt_ids", vocabulary), _ids(record, "response_ids", vocabulary)
@@ -84,10 +85,10 @@ def _sample(record: Any, vocabulary: int) -> Sample:
     weight = record.get("weight", 1.0)
     if not _are_numbers([weight]) or weight < 0:
         raise ValueError(f"weight is {weight!r}, but should be a number from 0")
-    if term in LIKELIHOOD_TERMS:
+    if KINDS[term] is Kind.LIKELIHOOD:
         return Sample(document, term, prompt, response, None, None, version, token_versions, routes, None, weight)
     advantage, logprobs, hinted = record.get("advantage"), record.get("sampler_logprobs"), None
-    if term == "sdpo":
+    if KINDS[term] is Kind.HINTED:
         advantage, hinted = None, _ids(record, "hinted_prompt_ids", vocabulary)
     elif not _are_numbers([advantage]):
         raise ValueError(f"advantage is {advantage!r}, but a {term} sample needs a number")

@@ -14,16 +14,15 @@ from megatron_alive.base.key import KEY_VARIABLE
 from megatron_alive.base.stop import Stop
 from megatron_alive.checkpoint.fingerprint import checked_weight_files
 from megatron_alive.checkpoint.manifest import is_megatron
-from megatron_alive.config.layout import model_problems
-from megatron_alive.config.run_models import served_model
+from megatron_alive.config.layout import architecture_problems
 from megatron_alive.config.schema import Config
-from megatron_alive.driver.inputs import ModelInputs, suited_to_model, with_prompts
-from megatron_alive.models.architecture import read_architecture
+from megatron_alive.config.variants import resolve, served_model
+from megatron_alive.driver.inputs import suited_to_model
+from megatron_alive.driver.preflight import open_model
 from megatron_alive.models.locate import locate_model
 from megatron_alive.process.agent import HOST, PORT, Agent, local_agent
 from megatron_alive.process.machine import visible_gpus
-from megatron_alive.process.sharing import decide_sharing
-from megatron_alive.records.folder import warn_if_stale_export
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.rollout.command import server_spec
 
 
@@ -33,13 +32,15 @@ def serve(config: Config, host: str, port: int) -> None:
             f"Set {KEY_VARIABLE} to a secret of 16 or more characters, here and for the run that will connect."
         )
     folder = locate_model(config.model.path)
-    warn_if_stale_export(folder)
-    architecture = read_architecture(folder)
-    if problems := list(model_problems(config, architecture)):
+    model = served_model(config.model.path, config.rollout)
+    opened = open_model(model, folder)
+    if problems := list(
+        architecture_problems(config.parallel, config.lora.adapters, model.tensor, opened.architecture)
+    ):
         raise UserError(*problems)
-    checked_weight_files(folder, architecture)
-    sharing = decide_sharing(config.changed("rollout", urls=(), colocate=False), on_gpu=bool(visible_gpus()))
-    context = with_prompts(ModelInputs(served_model(suited_to_model(config, folder)), folder, architecture)).context
+    checked_weight_files(folder, opened.architecture)
+    sharing = decide_sharing([model], config.rollout, on_gpu=bool(visible_gpus()))
+    context = opened.with_prompts(resolve(suited_to_model(config, folder)).prompts, config.data.max_tokens).context
     # vLLM cannot load a Megatron checkpoint, so such a server has random weights until a run publishes.
     spec = server_spec(config, sharing, folder, context, loads_weights=not is_megatron(folder))
     command = [{HOST: host, PORT: str(port)}.get(argument, argument) for argument in spec.command]

@@ -1,64 +1,50 @@
-"""Whose turn it is on the GPUs. With `rollout.colocate` it is the servers', or one model's trainer's."""
+"""Whose turn it is on GPUs that the trainers and the servers share."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.base.terminal import warn
-from megatron_alive.driver.policy import Policy
+from megatron_alive.config.variants import Phases
+from megatron_alive.driver.actor import Actor
+from megatron_alive.driver.policies import Policies, Policy
 
 
-class Turns(Protocol):
-    switch_seconds: float  # spent so far on handing the GPUs over
-
-    def give_to_trainer(self, policy: Policy) -> None:
-        """Makes sure that this model's ranks can update, load or export. Saving needs no turn."""
-
-    def give_to_servers(self, step: int) -> None:
-        """Tries once to have every model's servers ready to generate, with the weights that follow this step."""
-
-
-class NoTurns:
-    """Every process keeps its memory all the time."""
-
-    def __init__(self, policies: Sequence[Policy]) -> None:
-        self._policies = policies
-        self.switch_seconds = 0.0
-
-    def give_to_trainer(self, policy: Policy) -> None:
-        pass
-
-    def give_to_servers(self, step: int) -> None:
-        for policy in self._policies:
-            policy.try_to_publish(step)
-
-
-class TakingTurns:
+class ColocatedPolicies(Policies):
     """The GPUs hold either one trainer's state or the servers' caches. Both sides' weights meet only in between."""
 
-    def __init__(self, policies: Sequence[Policy], server_memory: float) -> None:
-        self._policies = policies
-        self._trainers = [policy.actor.ranks for policy in policies if policy.actor]
+    takes_turns = True
+
+    def __init__(
+        self,
+        policies: Sequence[Policy],
+        server_memory: float,
+        phases: Phases | None = None,
+        max_logprob_gap: float = math.inf,
+    ) -> None:
+        super().__init__(policies, phases, max_logprob_gap)
+        self._trainers = [actor.ranks for actor in self._actors]
         self._last_trainer: RankGroup | None = None  # the one that had the last turn
         self._servers_share = server_memory * len(policies)
         records = [policy.memory.record for policy in policies if policy.memory]
         self._record = records[0] if len(records) == 1 else None  # of the only trainer
         self._weights_stayed: bool | None = None  # during the servers' turn, if the ranks had the choice
-        self.switch_seconds = 0.0
 
-    def give_to_trainer(self, policy: Policy) -> None:
-        assert policy.actor
+    def take_turn(self, policy: Policy) -> Actor:
+        """Hands the GPUs to a model's ranks. The servers then sleep until the next publish."""
+        actor = super().take_turn(policy)
         with self._switching():
             self._put_servers_to_sleep()
             for other in self._trainers:
-                if other is not policy.actor.ranks:
+                if other is not actor.ranks:
                     other.offload(keep_weights=False)
-            self._last_trainer = policy.actor.ranks
-            policy.actor.ranks.reload()
+            self._last_trainer = actor.ranks
+            actor.ranks.reload()
+        return actor
 
-    def give_to_servers(self, step: int) -> None:
+    def try_to_publish(self, step: int) -> None:
         self._restart_lost_servers()
         with self._switching():
             if self._last_trainer:  # Its state must leave before another trainer's weights come back.
@@ -66,13 +52,13 @@ class TakingTurns:
             for trainer in self._trainers:
                 if trainer is not self._last_trainer:
                     trainer.offload(keep_weights=True)
-            for policy in self._policies:
+            for policy in self.all:
                 policy.servers.wake_weights()
-        for policy in self._policies:
+        for policy in self.all:
             policy.send_weights(step)
         with self._switching():
             self._make_room_for_the_caches()
-            for policy in self._policies:
+            for policy in self.all:
                 policy.servers.wake_cache()
                 policy.servers.admit()
 
@@ -86,27 +72,27 @@ class TakingTurns:
 
     def _restart_lost_servers(self) -> None:
         """Leaves all servers asleep. vLLM sizes its cache by the memory that is free, so it starts on empty GPUs."""
-        for policy in self._policies:
+        for policy in self.all:
             policy.servers.check_health()
         self._put_servers_to_sleep()
-        for policy in self._policies:
+        for policy in self.all:
             if policy.servers.has_losses:
                 for trainer in self._trainers:
                     trainer.offload(keep_weights=False)
                 policy.servers.make_ready()
-                policy.put_servers_to_sleep()
+                put_servers_to_sleep(policy)
 
     def _put_servers_to_sleep(self) -> None:
         self._learn_from_the_servers_turn()
-        for policy in self._policies:
-            policy.put_servers_to_sleep()
+        for policy in self.all:
+            put_servers_to_sleep(policy)
 
     def _learn_from_the_servers_turn(self) -> None:
         """A server that fails beside the weights, at its wake-up or later, may have lacked their memory."""
         weights_stayed, self._weights_stayed = self._weights_stayed, None
         if weights_stayed is None:
             return
-        if not any(policy.servers.has_losses for policy in self._policies):
+        if not any(policy.servers.has_losses for policy in self.all):
             self._trainers[0].measure_servers()
         elif weights_stayed and self._record:
             warn("A server failed beside the trainer's weights. From now on those wait on the host.")
@@ -117,3 +103,8 @@ class TakingTurns:
         start = time.monotonic()
         yield
         self.switch_seconds += time.monotonic() - start
+
+
+def put_servers_to_sleep(policy: Policy) -> None:
+    """Nobody would send a frozen model's weights again, so its servers keep them on the host."""
+    policy.servers.sleep(keep_weights=policy.actor is None)
