@@ -106,15 +106,3 @@ def _migrated(saved: Key, present: Key) -> Key:
     if " " in saved["model"]:  # It is a running server, for which the command's own dtype was stored.
         unknown.append("dtype")
     return saved | {"format_version": KEY_FORMAT} | {name: present.get(name) for name in unknown}
-
-
-# UNTIL THE CALLERS MOVE
-_usual, _own = usual_protocol, own_serving
-
-
-def usual_protocol(*a):  # type: ignore  # noqa
-    return _usual(*a) if len(a) == 3 else _usual(a[0].eval, a[0].prompts.thinking, a[1])
-
-
-def own_serving(*a):  # type: ignore  # noqa
-    return _own(*a) if len(a) == 2 else _own(a[0].model, a[0].rollout)

@@ -106,7 +106,3 @@ class Evaluator:
             "too_long": room <= 0,
             "tokens": tokens,
         }
-
-
-# UNTIL THE CALLERS MOVE
-from megatron_alive.evaluation.results import summarise  # noqa

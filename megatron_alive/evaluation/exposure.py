@@ -13,7 +13,7 @@ from megatron_alive.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from megatron_alive.config.schema import DataConfig, EvalConfig
 from megatron_alive.corpus.stream import Corpus, mark_of
 from megatron_alive.records.drawn import Drawn
-from megatron_alive.records.folder import RunFolder, origins_of, step_name
+from megatron_alive.records.folder import RunFolder, origins_of, run_that_wrote, step_name
 from megatron_alive.records.saved_config import read_saved_settings
 
 # The name under which a run scores its masks if its weights may have been trained on their documents.
@@ -71,8 +71,8 @@ def _training_of(weights: Path) -> Training | None:
     """Returns None unless this is a run's export, checkpoint or snapshot. It may have been pruned since."""
     if origins := origins_of(weights):  # A resumed run names its own copy of them.
         weights = Path(origins[0])
-    run = run_around(weights.parent)
-    if run is None or not (weights in (run.export, run.best) or weights.parent in (run.checkpoints, run.snapshots)):
+    run = run_that_wrote(weights)
+    if run is None:
         return None
     with suppress(DamagedCheckpoint):  # An export has no manifest, and a resume passes over a damaged one.
         manifest = read_manifest(weights)
@@ -160,11 +160,3 @@ def _not_held_out(exposed: int, corpus: Corpus, run: RunFolder, cause: str) -> E
         f"{exposed} of these {len(corpus.held_out)} documents were NOT held out of the run in {run.path}, which "
         f"{cause}. The score may reflect what it memorised.",
     )
-
-
-# UNTIL THE CALLERS MOVE
-_new = exposure
-
-
-def exposure(*a):  # type: ignore  # noqa
-    return _new(*a) if len(a) == 4 else _new(a[0], a[2], a[1].data, a[1].eval)

@@ -106,15 +106,3 @@ async def _fixed_tasks(
                 queries.add(masked.query)
                 tasks.append(FixedTask(masked, corpus.held_out_firsts[number], keeps_case, chunk.is_maths))
     return tasks
-
-
-# UNTIL THE CALLERS MOVE
-_new = masks_eval_set
-
-
-def masks_eval_set(*a):  # type: ignore  # noqa
-    return _new(*a) if len(a) == 4 else _new(a[1], a[2], a[0].selfplay.matcher, a[0].eval)
-
-
-def heldout_eval_set(config, corpus, prompts):  # type: ignore
-    return masks_eval_set(config, choose_masks(config, corpus), prompts)

@@ -23,7 +23,6 @@ from megatron_alive.text.formulas import same_formula
 from megatron_alive.text.matching import canonical, exact_match, join_digit_groups
 from megatron_alive.text.quantities import with_scales
 
-JUDGE_ARGUMENTS = JUDGE.arguments
 _FRACTION = re.compile(r"-?\d+/\d+")
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(?:\.\d+)?e[-+]?\d{1,3}")
 _LETTER = re.compile(r"\(?([A-Za-z])\)?")

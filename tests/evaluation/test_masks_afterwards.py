@@ -10,7 +10,7 @@ import yaml
 from megatron_alive import load_config
 from megatron_alive.cli.eval_arguments import eval_settings
 from megatron_alive.driver.preflight import preflight
-from megatron_alive.driver.standalone_eval import open_inputs
+from megatron_alive.standalone.evaluate import open_inputs
 from tests.support.command import read_lines
 
 FIXTURE = Path(__file__).parents[1] / "released" / "format_1"

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_alive import load_config
 from megatron_alive.base.key import authorization
-from megatron_alive.config.run_models import run_models
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.rollout.api import Calls, ServerApi
@@ -27,7 +27,7 @@ TOLERANCE = 1e-4
 
 
 @pytest.fixture(scope="module")
-def policies(tiny):
+def policies(tiny, forked_servers):
     """The buckets are so small that a layer takes several. Without GPUs, the server has two workers."""
     model, ranks = tiny("qwen3_moe", moe_intermediate_size=64), 1 if GPUS == 1 else 2
     settings = ["rollout.colocate=true", "rollout.bucket_mb=0.05", "rollout.cpu_cache_gb=1", f"rollout.tensor={ranks}"]
@@ -36,7 +36,8 @@ def policies(tiny):
     )
     with pytest.MonkeyPatch.context() as monkeypatch:
         fork_the_drivers_ranks(monkeypatch)
-        with started(ModelInputs(run_models(config)[0], model, read_architecture(model), context=256)) as policies:
+        inputs = ModelInputs(resolve(config).models[0], model, read_architecture(model), context=256)
+        with started(config, inputs) as policies:
             yield policies
 
 

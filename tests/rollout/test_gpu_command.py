@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from megatron_alive import load_config
+from megatron_alive.config.variants import resolve
 from megatron_alive.process.agent import HOST, PORT
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.rollout.command import server_spec
 from tests.support.configs import GPU_RECIPES, MODELS
 from tests.support.models import load_model, save_tokenizer
@@ -18,6 +19,10 @@ from tests.support.models import load_model, save_tokenizer
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+
+
+def on_gpus(config):
+    return decide_sharing(resolve(config).models, config.rollout, on_gpu=True)
 
 
 def test_every_gpu_recipes_server_is_configured_as_the_recipe_says(tmp_path):
@@ -28,12 +33,9 @@ def test_every_gpu_recipes_server_is_configured_as_the_recipe_says(tmp_path):
         family = sizes["model_type"].title().replace("_", "")
         folder = save_tokenizer(tmp_path / str(number))
         (folder / "config.json").write_text(json.dumps(sizes | {"architectures": [f"{family}ForCausalLM"]}))
-        order = server_spec(config, decide_sharing(config, on_gpu=True), folder, 8192, False)
+        order = server_spec(config, on_gpus(config), folder, 8192, False)
         assert order.command[1:3] == ["-m", "vllm.entrypoints.cli.main"]
         lines.append(json.dumps([{HOST: "127.0.0.1", PORT: "8000"}.get(word, word) for word in order.command[3:]]))
-        engine = "FileEngine" if rollout.shared_gpus else "NCCLWeightTransferEngine"
-        if rollout.colocate:
-            engine = "IpcEngine"
         expected.append(
             {
                 "platform": "cuda",
@@ -46,7 +48,7 @@ def test_every_gpu_recipes_server_is_configured_as_the_recipe_says(tmp_path):
                 "memory": rollout.memory_share or (0.8 if rollout.colocate else 0.85),
                 "sleeps": rollout.colocate,
                 "prefix_caching": True,
-                "engine": engine,
+                "engine": "IpcEngine" if rollout.colocate else "NCCLWeightTransferEngine",
             }
         )
     result = subprocess.run(
@@ -65,7 +67,7 @@ def test_every_gpu_recipes_server_is_configured_as_the_recipe_says(tmp_path):
 @pytest.mark.parametrize(("family", "is_latent"), [("deepseek_v3", True), ("glm4_moe", False)])
 def test_only_latent_attention_has_its_norms_set_as_in_transformers(tiny, family, is_latent):
     config, folder = load_config("quickstart"), tiny(family)
-    spec = server_spec(config, decide_sharing(config, on_gpu=True), folder, 256, True)
+    spec = server_spec(config, on_gpus(config), folder, 256, True)
     overrides = json.loads(spec.command[spec.command.index("--hf-overrides") + 1])
     attention = load_model(folder).model.layers[0].self_attn
     assert overrides.get("latent_norm_eps") == (attention.kv_a_layernorm.variance_epsilon if is_latent else None)

@@ -6,13 +6,13 @@ import psutil
 import pytest
 
 from megatron_alive import load_config
-from megatron_alive.config.run_models import run_models
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.models.architecture import read_architecture
 from tools.bench.nccl_on_cpu import started_with_nccl
 from tools.bench.publish import gap_then_update
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu_path]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu_path, pytest.mark.usefixtures("forked_servers")]
 
 # In float32 the engines differ by about 1e-6, and an update moves the log-probabilities by more than 0.1.
 TOLERANCE = 1e-4
@@ -21,7 +21,8 @@ TOLERANCE = 1e-4
 def started(model, *settings):
     sizes = "rollout.cpu_cache_gb=1", "rollout.bucket_mb=0.1", "rollout.timeout_seconds=120"
     config = load_config(f"model.path={model}", "model.dtype=float32", "optimizer.lr=1e-2", *sizes, *settings)
-    return started_with_nccl(ModelInputs(run_models(config)[0], model, read_architecture(model), context=256))
+    inputs = ModelInputs(resolve(config).models[0], model, read_architecture(model), context=256)
+    return started_with_nccl(config, inputs)
 
 
 def test_two_servers_get_each_update_and_one_that_died_joins_again(tiny, capsys):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatron_alive import load_config
-from megatron_alive.config.run_models import run_models
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.objective.samples import Sample
@@ -23,7 +23,7 @@ from tests.support.models import assert_same_bits, load_model
 from tests.support.ranks import fork_the_drivers_ranks
 from tools.bench.ours import started
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_servers")]
 
 SAMPLER = "actor.replay_routing=sampler"
 
@@ -41,7 +41,8 @@ def test_they_are_those_of_transformers_also_from_the_prefix_cache(tiny, monkeyp
         async with policies.main.servers.client(Client, 8) as client:
             return [await client.generate(Request(prompt, 40, 1.0, seed, wants_routes=True)) for seed in (0, 1)]
 
-    with started(ModelInputs(run_models(config)[0], model, read_architecture(model), context=256)) as policies:
+    inputs = ModelInputs(resolve(config).models[0], model, read_architecture(model), context=256)
+    with started(config, inputs) as policies:
         answers = asyncio.run(sample_twice(policies))
         assert [answer.cached_tokens for answer in answers] == [0, 64]
         for answer in answers:

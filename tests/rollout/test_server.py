@@ -56,8 +56,9 @@ def served(request, tiny, tmp_path_factory):
         model = export(actor, folder / "export")
     settings = [f"selfplay.temperature={TEMPERATURE}", "optimizer.lr=1e-2", "rollout.arguments=[--load-format=auto]"]
     config = load_config(*babble(folder, model), *settings, "prompts.solver.max_tokens=200")
-    placement = local_placement(config, visible_gpus())
-    with running_policies(preflight(config).models, placement, RunFolder(folder), Stop()) as policies:
+    inputs = preflight(config)
+    placement = local_placement(inputs.resolved.models, config.rollout, visible_gpus())
+    with running_policies(inputs.config, inputs.models, placement, RunFolder(folder), Stop()) as policies:
         actor, servers = policies.main.actor, policies.main.servers
         servers.make_ready()
         body = {"prompt": PROMPT.tolist(), "max_tokens": 8, "logprobs": 0, "return_token_ids": True}
