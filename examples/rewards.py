@@ -1,4 +1,4 @@
-"""Rewards of your own. See docs/rewards.md.
+"""Rewards of your own. See docs/guides/extending.md.
 
 alive play quickstart selfplay.solver_reward=examples/rewards.py:partial_credit \
     selfplay.constructor_reward=examples/rewards.py:varied_tasks

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from megatron_alive.config.recipes import load_config
     from megatron_alive.config.schema import Config
     from megatron_alive.corpus.document import Document
-    from megatron_alive.driver.train import train
     from megatron_alive.objective.policy_losses import Responses
     from megatron_alive.selfplay.own_rewards import Solution, Task
+    from megatron_alive.standalone.stages import train
 
 __version__ = "0.1.0"
 __all__ = ["Config", "Document", "Responses", "RunError", "Solution", "Task", "UserError", "load_config", "train"]
@@ -24,7 +24,7 @@ _HOMES = {
     "Task": "selfplay.own_rewards",
     "UserError": "base.errors",
     "load_config": "config.recipes",
-    "train": "driver.train",
+    "train": "standalone.stages",
 }
 
 

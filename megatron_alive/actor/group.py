@@ -30,7 +30,7 @@ class RankGroup:
     ) -> None:
         """Has the ranks form their process groups through the file `rendezvous`, and load the model."""
         self._connections = connections
-        self._settings = settings
+        self.settings = settings
         self._architecture = architecture
         self.info: list[RankInfo] = connections.call("start", settings, model_folder, rendezvous)
 
@@ -45,7 +45,7 @@ class RankGroup:
 
     def stage_of(self, rank: int) -> int:
         """Returns a rank's pipeline stage. Megatron numbers the ranks stage after stage."""
-        parallel = self._settings.parallel
+        parallel = self.settings.parallel
         return rank * parallel.pipeline // parallel.processes
 
     def check(self) -> None:
@@ -57,15 +57,15 @@ class RankGroup:
 
     def set_row_tokens(self, tokens: int) -> None:
         """Rows are packed here, so the ranks need not be told."""
-        self._settings = replace(self._settings, row_tokens=tokens)
+        self.settings = replace(self.settings, row_tokens=tokens)
 
     def rehearse(self, longest_sequence: int) -> None:
         """Takes the largest rows that a step can have through both passes, and changes nothing."""
-        self._connections.call("rehearse", fullest_update(self._settings, self._architecture, longest_sequence))
+        self._connections.call("rehearse", fullest_update(self.settings, self._architecture, longest_sequence))
 
     def memory_use(self) -> list[MemoryUse]:
         """Returns that of each pipeline stage's fullest GPU."""
-        by_stage: list[list[MemoryUse]] = [[] for _ in range(self._settings.parallel.pipeline)]
+        by_stage: list[list[MemoryUse]] = [[] for _ in range(self.settings.parallel.pipeline)]
         for rank, use in enumerate(self._connections.call("memory_use")):
             by_stage[self.stage_of(rank)].append(use)
         return [max(uses, key=lambda use: use.filled) for uses in by_stage]
@@ -84,7 +84,7 @@ class RankGroup:
         if hinted := [item for update in updates for item in update if item.sample.hinted_prompt_ids is not None]:
             scored = self._slow_logprobs(hinted)
             updates = [[replace(item, slow_logprobs=scored.get(id(item))) for item in update] for update in updates]
-        sharded = shard_updates(updates, self._settings, self._architecture, importance_weights)
+        sharded = shard_updates(updates, self.settings, self._architecture, importance_weights)
         arguments = [(sharded[rank.data_rank], learning_rate, profiles) for rank in self.info]
         replies = zip(*self._connections.call_each("step", arguments), strict=True)
         shares = zip(*sharded, strict=True)
@@ -95,7 +95,7 @@ class RankGroup:
 
     def _slow_logprobs(self, hinted: Sequence[WeightedSample]) -> dict[int, Logprobs]:
         """Returns the slow copy's scores by each item's `id`. Its rows are other ones, and so on other ranks."""
-        rows_by_rank = shard_hinted(hinted, self._settings, self._architecture)
+        rows_by_rank = shard_hinted(hinted, self.settings, self._architecture)
         rows = [rows_by_rank[rank.data_rank] for rank in self.info]
         replies = self._connections.call_each("slow_logprobs", [(own,) for own in rows])
         scored: dict[int, Logprobs] = {}

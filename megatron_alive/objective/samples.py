@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import ObjectiveConfig, Term
-from megatron_alive.objective.terms import KINDS, POLICY_TERMS, Kind, LossTerm, loss_terms  # noqa: F401
+from megatron_alive.objective.terms import KINDS, Kind, LossTerm, loss_terms
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 # The experts that each token went to: [tokens, layers, experts of a token]. A dense layer's entries mean nothing.
 Routes = NDArray[np.uint8 | np.uint16]
-TERMS = tuple(KINDS)
-LIKELIHOOD_TERMS = ("fcp", "distill", "sft")
 Metrics = dict[str, float | None]  # None is a mean over nothing
 
 
@@ -43,21 +41,6 @@ class WeightedSample:
     term: LossTerm
     loss_weight: float  # of the mean over its tokens: its term's coefficient, times its share of the term's average
     slow_logprobs: Logprobs | None = None  # of its response after the hinted prompt, once the slow copy has scored it
-
-
-def term_coefficients(objective: ObjectiveConfig) -> dict[Term, float]:
-    return {
-        "constructor": 1.0,
-        "solver": 1.0,
-        "fcp": objective.fcp_weight,
-        "distill": objective.distill_weight,
-        "sft": 1.0,
-        "sdpo": 1.0,
-    }
-
-
-def kl_coefficients(objective: ObjectiveConfig) -> dict[Term, float]:
-    return {"constructor": objective.constructor_kl, "solver": objective.solver_kl}
 
 
 def split_into_updates(samples: Sequence[Sample], objective: ObjectiveConfig) -> list[list[WeightedSample]]:

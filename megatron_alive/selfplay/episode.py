@@ -1,8 +1,7 @@
 """What self-play on one document produces."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -40,6 +39,15 @@ class Problem(Masked):
     votes: tuple[str | None, ...]  # their answers
     agreement: float  # the target's fraction of them
     is_kept: bool  # for the solver to train on, since its target is not doubtful and it is not too easy
+
+    def accuracy(self, matches: Sequence[bool]) -> float:
+        return self.agreement
+
+    def is_usable(self, has_mixed_results: bool) -> bool:
+        return self.is_kept
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"votes": self.votes, "agreement": self.agreement}
 
 
 @dataclass(frozen=True)
@@ -85,17 +93,16 @@ class Task:
 
     @property
     def accuracy(self) -> float:
-        """Returns the fraction of its solutions that match (Eq. 4), or 0 without any. A problem's is of its votes."""
-        if isinstance(self.masked, Problem):
-            return self.masked.agreement
-        return fmean(solution.attempt.match for solution in self.solutions) if self.solutions else 0.0
+        if isinstance(self.masked, Invalid):
+            return 0.0
+        return self.masked.accuracy([solution.attempt.match for solution in self.solutions])
 
     @property
     def is_usable(self) -> bool:
         """Tells whether it is neither too hard nor too easy to learn from."""
-        if isinstance(self.masked, Problem):
-            return self.masked.is_kept
-        return 0 < self.accuracy < 1 or (self.needs_no_match and self.has_spread)
+        if isinstance(self.masked, Invalid):
+            return False
+        return self.masked.is_usable(0 < self.accuracy < 1 or (self.needs_no_match and self.has_spread))
 
     @property
     def is_solved(self) -> bool:
@@ -200,18 +207,10 @@ def _versions(output: Output) -> tuple[int | None, Ids | None]:
 
 
 def _task_record(task: Task, advantage: float) -> dict[str, Any]:
-    masked = task.masked
-    masking: dict[str, Any]
-    if isinstance(masked, Masked):
-        masking = {"invalid": None, "query": masked.query, "target": masked.target, "hidden": masked.places}
-    else:
-        masking = {"invalid": masked.value, "query": None, "target": None, "hidden": ()}
-    if isinstance(masked, Problem):
-        masking |= {"votes": masked.votes, "agreement": masked.agreement}
     return {
         "author": task.output.author,
         "text": task.output.text,
-        **masking,
+        **task.masked.record(),
         **({} if task.repeats is None else {"repeats": task.repeats}),
         "reward": task.reward,
         **({"parts": task.parts} if task.parts else {}),

@@ -1,12 +1,14 @@
 """Hides a span in its document (Eq. 1), or says why the span makes no task."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import StrEnum
 from functools import cached_property, partial
 from itertools import chain, count
+from statistics import fmean
+from typing import Any
 
 import regex
 
@@ -34,6 +36,9 @@ class Invalid(StrEnum):
     FREQUENT = "frequent"
     OVERLONG = "overlong"  # the masks made the query too long for the context
 
+    def record(self) -> dict[str, Any]:
+        return {"invalid": self.value, "query": None, "target": None, "hidden": ()}
+
 
 @dataclass(frozen=True)
 class Masked:
@@ -51,6 +56,16 @@ class Masked:
         """Returns the words just before the first mask, from which a small model can continue."""
         found = _LEAD_IN.match(self.query.partition(self.mask)[0])
         return found[0].rstrip() if found else ""
+
+    def accuracy(self, matches: Sequence[bool]) -> float:
+        """Returns the fraction of its solutions that match (Eq. 4), or 0 without any."""
+        return fmean(matches) if matches else 0.0
+
+    def is_usable(self, has_mixed_results: bool) -> bool:
+        return has_mixed_results
+
+    def record(self) -> dict[str, Any]:
+        return {"invalid": None, "query": self.query, "target": self.target, "hidden": self.places}
 
 
 class Masker:

@@ -7,7 +7,7 @@ from itertools import cycle
 import pytest
 
 from megatron_alive import Document, UserError, load_config
-from megatron_alive.config.phases import phase
+from megatron_alive.config.variants import resolve
 from megatron_alive.launch.smoke.steps import rehearsals
 from megatron_alive.rewards import math_verify
 from megatron_alive.selfplay.problems import majority
@@ -69,8 +69,8 @@ def test_the_solver_trains_on_fresh_solutions_of_the_problems_within_the_band(r_
 def test_the_models_take_turns():
     config = load_config("model.path=m", "r-zero")
     expected = [{"constructor"}] * 5 + [{"solver"}] * 15
-    assert [phase(config, step).terms for step in range(1, 41)] == expected * 2
-    assert [phase(rehearsals(config)[0], step).terms for step in (1, 2)] == [{"constructor"}, {"solver"}]
+    assert [resolve(config).phases.at(step).terms for step in range(1, 41)] == expected * 2
+    assert [resolve(rehearsals(config)[0]).phases.at(step).terms for step in (1, 2)] == [{"constructor"}, {"solver"}]
 
 
 def test_votes_are_grouped_by_the_runs_matcher():

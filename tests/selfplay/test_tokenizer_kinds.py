@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import PromptsConfig
-from megatron_alive.evaluation.eval_set import Question, benchmark_eval_set
+from megatron_alive.evaluation.prompting import QuestionPrompts, usual_template
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.support.models import CHAT_TEMPLATE, save_tokenizer
@@ -157,7 +157,9 @@ def test_a_response_closes_a_thinking_block_that_the_prompt_opened(tmp_path, fin
 
 def test_a_benchmarks_question_is_trimmed_as_the_template_trims_it(opened):
     ours, theirs = opened("first", "llama3")
-    (prompt,) = benchmark_eval_set("gsm8k", [Question(0, "\n How far?", ("3",), 0)], prompts_of(ours), 8).prompts
+    prompt = QuestionPrompts(prompts_of(ours), usual_template("your final answer"), is_whole=False).build(
+        "\n How far?", ()
+    )
     message = "\n How far?\n\nReason step by step, and put your final answer in \\boxed{}."
     assert prompt.tolist() == their_ids(theirs, message)
 

@@ -9,8 +9,8 @@ from itertools import cycle
 import pytest
 
 from megatron_alive import Document, load_config
-from megatron_alive.config.phases import main_terms
 from megatron_alive.config.recipes import shipped_recipes
+from megatron_alive.config.variants import resolve
 from megatron_alive.selfplay.parsing import read_last
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.support.configs import EXPERIMENTS
@@ -207,8 +207,8 @@ def test_each_experiment_on_a_base_model(scripted, recipe):
     }
     if recipe == "sft":
         expected["sft"] = f"{solve}\n\nResponse:\n", "It is 9 * 14 = 126.\n<answer>126</answer>"
-    assert {sample.term for sample in played.samples} == main_terms(config)
-    for term in main_terms(config):
+    assert {sample.term for sample in played.samples} == resolve(config).phases.terms
+    for term in resolve(config).phases.terms:
         ending, response = expected[term]
         own = [sample for sample in played.samples if sample.term == term]
         pairs = [(played.text(sample.prompt_ids)[-len(ending) :], played.text(sample.response_ids)) for sample in own]

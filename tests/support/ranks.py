@@ -14,24 +14,26 @@ import pytest
 from megatron_alive import load_config
 from megatron_alive.actor.group import RankGroup
 from megatron_alive.actor.rpc import RankConnections
-from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.models.architecture import read_architecture
+from megatron_alive.plan.run import trainer_setup
 from megatron_alive.process.machine import visible_gpus
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.samples import read_samples
 
 GPUS = len(visible_gpus())
+BRANCHES = "tests.support.branches.sitecustomize"
 CONTEXT = multiprocessing.get_context("spawn" if GPUS else "forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
+CONTEXT.set_forkserver_preload([BRANCHES, "tests.support.preloaded", "tests.support.warm"])
 # `make setup` puts its Python there. On the usual path Megatron would import it, and fail for want of its kernels.
 TRANSFORMER_ENGINE = Path(sys.prefix) / "transformer-engine"
 SIMULATED_GPU = forkserver.ForkServer()
-SIMULATED_GPU.set_forkserver_preload(["tests.support.gpu.preloaded"])
+SIMULATED_GPU.set_forkserver_preload([BRANCHES, "tests.support.gpu.preloaded", "tests.support.warm"])
 # TF32 would round float32 products to ten bits.
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
@@ -55,9 +57,9 @@ def _rank(environment, address, prepare):
     os._exit(0)
 
 
-def skip_without_gpus_for(config):
-    if 0 < GPUS < config.parallel.processes:
-        pytest.skip(f"needs {config.parallel.processes} GPUs")
+def skip_without_gpus_for(settings):
+    if 0 < GPUS < settings.parallel.processes:
+        pytest.skip(f"needs {settings.parallel.processes} GPUs")
 
 
 def start(processes, simulated_gpu):
@@ -74,15 +76,15 @@ def start(processes, simulated_gpu):
 
 
 @contextmanager
-def loaded_ranks(config, simulated_gpu=False, prepare=None):
+def loaded_ranks(settings, folder, simulated_gpu=False, prepare=None):
     """On the machine's GPUs if it has any, and otherwise on the CPU, as it is or as a `simulated_gpu`.
 
     Each rank first calls `prepare`.
     """
-    skip_without_gpus_for(config)
+    skip_without_gpus_for(settings)
     if simulated_gpu and (GPUS or not TRANSFORMER_ENGINE.exists()):
         pytest.skip("the simulated GPU is for a machine without one, after `make setup`")
-    world, folder = config.parallel.processes, Path(config.model.path)
+    world = settings.parallel.processes
     connections = RankConnections("127.0.0.1", world, 600, Stop())
     shared = ENVIRONMENT | {"ALIVE_KEY": run_key(), "WORLD_SIZE": str(world)}
     environments = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(world)]
@@ -95,9 +97,7 @@ def loaded_ranks(config, simulated_gpu=False, prepare=None):
     try:
         with tempfile.TemporaryDirectory() as scratch:
             connections.accept_all(check, check)
-            group = RankGroup(
-                connections, actor_settings(config), read_architecture(folder), folder, Path(scratch, "ranks")
-            )
+            group = RankGroup(connections, settings, read_architecture(folder), folder, Path(scratch, "ranks"))
             group.pids = [process.pid for process in processes]
             yield group
     finally:
@@ -111,11 +111,13 @@ def loaded_ranks(config, simulated_gpu=False, prepare=None):
 @contextmanager
 def ranks(config, simulated_gpu=False, prepare=None):
     """Gives an actor with such ranks."""
-    with loaded_ranks(config, simulated_gpu, prepare) as group, tempfile.TemporaryDirectory() as scratch:
+    folder = Path(config.model.path)
+    setup = trainer_setup(config, read_architecture(folder))
+    with loaded_ranks(setup.actor, folder, simulated_gpu, prepare) as group, tempfile.TemporaryDirectory() as scratch:
         actor = Actor(group, config.objective, config.optimizer, config.run.steps)
         actor.pids = group.pids
-        architecture, sharing = read_architecture(Path(config.model.path)), decide_sharing(config, on_gpu=True)
-        actor.memory = TrainerMemory(group, config, architecture, sharing, RunFolder(scratch))
+        sharing = decide_sharing(resolve(config).models, config.rollout, on_gpu=True)
+        actor.memory = TrainerMemory(group, setup, config.model.path, sharing, RunFolder(scratch))
         if actor.memory.is_automatic:
             actor.memory.fit()
         yield actor
@@ -125,8 +127,8 @@ def fork_the_drivers_ranks(monkeypatch, on_simulated_gpu=lambda: False, prepare=
     """Has `alive train` use such ranks, in place of torchrun's."""
 
     @contextmanager
-    def running_ranks(inputs, *_):
-        with loaded_ranks(inputs.model.config, on_simulated_gpu(), prepare) as group:
+    def running_ranks(settings, inputs, *_):
+        with loaded_ranks(settings, inputs.folder, on_simulated_gpu(), prepare) as group:
             yield group
 
     monkeypatch.setattr("megatron_alive.driver.processes.running_ranks", running_ranks)

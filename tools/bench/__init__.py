@@ -1,1 +1,1 @@
-"""`make bench`: this project beside its peers, as ratios within one run. docs/speed.md has the method."""
+"""`make bench`: this project beside its peers, as ratios within one run. docs/reference/results.md has the method."""

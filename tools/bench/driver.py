@@ -19,14 +19,12 @@ from megatron_alive.actor.data_parallel import shard_updates
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base import tasks
 from megatron_alive.base.stop import Stop
-from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.policy import Policy
+from megatron_alive.driver.policies import Policies, Policy
 from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.sources import Progress
-from megatron_alive.driver.turns import NoTurns
 from megatron_alive.models.locate import locate_model
 from megatron_alive.objective.samples import split_into_updates
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.recorder import Recorder
 from megatron_alive.rollout.client import Client
@@ -57,14 +55,21 @@ class Driver:
         )  # fmt: skip
         inputs, self._folder = preflight(config), RunFolder(scratch)
         self._architecture = inputs.policy.architecture
-        servers = ServerPool(config.rollout, [], [url], decide_sharing(config, on_gpu=False), scratch, Stop())
+        servers = ServerPool(
+            config.rollout,
+            [],
+            [url],
+            decide_sharing(inputs.resolved.models, config.rollout, on_gpu=False),
+            scratch,
+            Stop(),
+        )
         servers.roster.admit([url])  # The stand-in has no route for its health.
-        policies = [Policy(inputs.policy, None, servers)]
-        self.live = Recorded(inputs, Policies(policies, NoTurns(policies)), self._folder, Stop())
+        self.policies = Policies([Policy(inputs.policy, None, servers)])
+        self.live = Recorded(inputs, Stop())
 
     def step(self) -> None:
         config = self._config
-        self.batch = batch = self.live.play_alone(Progress())
+        self.batch = batch = self.live.play_alone(self.policies, Progress())
         updates = split_into_updates(batch.samples, config.objective)
         sharded = shard_updates(updates, actor_settings(config), self._architecture, importance_weights=False)
         self.sent = [len(pickle.dumps(own)) for own in sharded]
@@ -107,18 +112,18 @@ class _OnTheLoop(Executor):
 
 def event_loop(scratch: Path) -> Iterator[Figure]:
     """The baseline does all its work on the event loop, and asks for the reviews' log-probabilities too."""
-    route_and_body = Client._route_and_body
+    send = Client._send
 
-    def with_logprobs(client: Client, request: Request) -> Any:
-        return route_and_body(client, replace(request, wants_logprobs=True))
+    def with_logprobs(client: Client, request: Request, server: Any) -> Any:
+        return send(client, replace(request, wants_logprobs=True), server)
 
     own, baseline = [], []
     with stand_in(1024) as url:
         driver = Driver(scratch, url, 8, 1024)
         for _ in range(REPEATS):
-            own.append(timed(lambda: driver.live.play_alone(Progress()), time.thread_time))
-            with patch.object(tasks, "_threads", _OnTheLoop()), patch.object(Client, "_route_and_body", with_logprobs):
-                baseline.append(timed(lambda: driver.live.play_alone(Progress()), time.thread_time))
+            own.append(timed(lambda: driver.live.play_alone(driver.policies, Progress()), time.thread_time))
+            with patch.object(tasks, "_threads", _OnTheLoop()), patch.object(Client, "_send", with_logprobs):
+                baseline.append(timed(lambda: driver.live.play_alone(driver.policies, Progress()), time.thread_time))
     details = f"{spread(own)} of processor time against {spread(baseline)}"
     yield Figure(
         "The event loop's share of a step's work", ratios(own, baseline), "{:.0%}", at_most=0.25, details=details

@@ -33,14 +33,14 @@ def on(function: Reader, unit: str, before: str = "", after: str = "") -> Case:
 
 def scored(name: str) -> Reader:
     def score(output: str) -> bool:
-        answer = BENCHMARKS[name].read(output, False)
-        return answer is not None and BENCHMARKS[name].judge(answer, "C")
+        answer = BENCHMARKS[name].judge.read(output, False)
+        return answer is not None and BENCHMARKS[name].judge.matches(answer, "C")
 
     return score
 
 
 def number(output: str) -> object:
-    return BENCHMARKS["gsm8k"].read(output, False)
+    return BENCHMARKS["gsm8k"].judge.read(output, False)
 
 
 def hidden(span: str) -> Reader:

@@ -10,8 +10,9 @@ from pathlib import Path
 from statistics import median
 
 from megatron_alive import train
+from megatron_alive.config.variants import resolve
 from megatron_alive.models.architecture import read_architecture
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.samples import read_samples
 from megatron_alive.rollout.command import server_spec
@@ -51,7 +52,7 @@ def measure(scratch: Path) -> Iterator[Figure]:
     flops = update_flops(read_architecture(model), read_samples(RunFolder(run).samples_file(2), 2**31), shared=True)
 
     # TRL's own vLLM gets the kernels and settings that ours has.
-    sharing = decide_sharing(config, ON_GPU, has_one_gpu_for_both=True)
+    sharing = decide_sharing(resolve(config).models, config.rollout, ON_GPU, has_one_gpu=True)
     environment = os.environ | server_spec(config, sharing, model, 0, True).environment
     result = scratch / "trl.json"
     subprocess.run([sys.executable, "-m", "tools.bench.peer_trl", model, prompts, result], env=environment, check=True)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from megatron_alive.base.stop import Stop
 from megatron_alive.driver.loop import Loop
-from megatron_alive.driver.policy import Policy
+from megatron_alive.driver.policies import Policy
 from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.selfplay_source import SelfPlaySource, StepRequests
 from megatron_alive.driver.sources import Progress
@@ -47,14 +47,14 @@ class Recorded(SelfPlaySource):
 
 def selfplay(scratch: Path) -> Iterator[Figure]:
     sizes = "documents_per_step=2", "tasks_per_document=8", "solutions_per_task=16"
-    config = configured(*QUICKSTART, *(f"selfplay.{size}" for size in sizes))
+    config = configured(*QUICKSTART, f"run.dir={scratch}", *(f"selfplay.{size}" for size in sizes))
     own, bare, hits, requests = [], [], [], []
     inputs = preflight(config)
-    with started(inputs.policy) as policies:
-        live = Recorded(inputs, policies, RunFolder(scratch), Stop())
+    with started(inputs.config, inputs.policy) as policies:
+        live = Recorded(inputs, Stop())
         for step in range(REPEATS):
             asyncio.run(policies.publish(0))  # This empties the prefix cache.
-            start, metrics = time.perf_counter(), live.play_alone(Progress(step, 2 * step)).metrics
+            start, metrics = time.perf_counter(), live.play_alone(policies, Progress(step, 2 * step)).metrics
             own.append((metrics["tokens/generated"] or 0) / (time.perf_counter() - start))
             hits.append((metrics["tokens/cached"] or 0) / _possible_hits(exchanges := live.exchanges))
             requests.append(len(exchanges))
@@ -95,8 +95,8 @@ def overhead(scratch: Path) -> Iterator[Figure]:
 
     with (
         patch.object(Loop, "take_step", take_timed_step),
-        started(inputs.policy) as policies,
-        open_loop(inputs, policies, RunFolder(scratch), Stop()) as loop,
+        started(inputs.config, inputs.policy) as policies,
+        open_loop(inputs, SelfPlaySource(inputs, Stop()), policies, Stop()) as loop,
     ):
         asyncio.run(loop.run())
     del used[0]  # The first step only warms up.

@@ -13,7 +13,8 @@ from unittest.mock import patch
 from megatron_alive.actor import command
 from megatron_alive.actor.cpu import give_torch, torch_without_cuda
 from megatron_alive.base.stop import Stop
-from megatron_alive.config.run_models import POLICY
+from megatron_alive.config.keys import with_values
+from megatron_alive.config.schema import Config
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.processes import running_policies
@@ -27,7 +28,7 @@ LIBRARY_VARIABLE = "VLLM_NCCL_SO_PATH"
 
 
 @contextmanager
-def started_with_nccl(inputs: ModelInputs) -> Iterator[Policies]:
+def started_with_nccl(config: Config, inputs: ModelInputs) -> Iterator[Policies]:
     """Ranks and servers on the CPU, started as `alive train` starts them."""
     with tempfile.TemporaryDirectory() as run:
         library, source = Path(run, "libnccl-on-cpu.so"), Path(__file__).with_suffix(".c")
@@ -37,16 +38,15 @@ def started_with_nccl(inputs: ModelInputs) -> Iterator[Policies]:
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "CUDA_VISIBLE_DEVICES": "",
         }
-        config = inputs.model.config
         arguments = (*config.rollout.arguments, "--worker-extension-cls=tools.bench.nccl_on_cpu_server.Nothing")
-        inputs = replace(inputs, model=replace(inputs.model, config=config.changed("rollout", arguments=arguments)))
-        placement = local_placement(config, gpus=[])
+        config = with_values(config, {"rollout.arguments": arguments})
+        placement = local_placement([inputs.model], config.rollout, gpus=[])
         placement = replace(placement, sharing=replace(placement.sharing, transport="nccl"))
-        for environment in placement.models[POLICY].trainers + placement.models[POLICY].servers:
-            environment.update(added)
+        for process in placement.processes:
+            process.environment.update(added)
         with (
             patch.object(command, "RANK_MODULE", MODULE),
-            running_policies([inputs], placement, RunFolder(run), Stop()) as policies,
+            running_policies(config, [inputs], placement, RunFolder(run), Stop()) as policies,
         ):
             yield policies
 

@@ -12,13 +12,14 @@ from megatron_alive import Config, load_config
 from megatron_alive.actor.cpu import skip_gpu_imports
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.stop import Stop
-from megatron_alive.config.run_models import run_models
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.processes import running_policies
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.plan.recomputation import planned_recomputation
+from megatron_alive.plan.run import planned_run
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import local_placement
 from megatron_alive.records.folder import RunFolder
@@ -39,20 +40,19 @@ def trainer_config(model: Path, *settings: str) -> Config:
 
 
 @contextmanager
-def started(inputs: ModelInputs) -> Iterator[Policies]:
-    placement = local_placement(inputs.model.config, visible_gpus())
+def started(config: Config, inputs: ModelInputs) -> Iterator[Policies]:
+    placement = local_placement([inputs.model], config.rollout, visible_gpus())
     with (
         tempfile.TemporaryDirectory() as run,
-        running_policies([inputs], placement, RunFolder(run), Stop()) as policies,
+        running_policies(config, [inputs], placement, RunFolder(run), Stop()) as policies,
     ):
         yield policies
 
 
 @contextmanager
 def trainer(model: Path, *settings: str) -> Iterator[Actor]:
-    with started(
-        ModelInputs(run_models(trainer_config(model, *settings))[0], model, read_architecture(model))
-    ) as policies:
+    config = trainer_config(model, *settings)
+    with started(config, ModelInputs(resolve(config).models[0], model, read_architecture(model))) as policies:
         yield policies.take_turn(policies.main)
 
 
@@ -64,5 +64,5 @@ def worker_here(config: Config, model: Path, scratch: Path) -> "Worker":
 
     worker = Worker(threading.Event())
     worker.start(actor_settings(config), model, scratch / "rendezvous")
-    worker.set_recomputation([planned_recomputation(config, read_architecture(model), stage=0)])
+    worker.set_recomputation(planned_recomputation(planned_run(config, read_architecture(model))))
     return worker

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from megatron_alive import load_config
-from megatron_alive.config.run_models import run_models
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.models.architecture import read_architecture
@@ -34,7 +34,7 @@ def measure(scratch: Path) -> Iterator[Figure]:
         (folder / file.name).symlink_to(file)
     config = load_config(f"model.path={folder}", "model.dtype=float32", "rollout.cpu_cache_gb=1", "optimizer.lr=1e-3")
     model, seconds, gaps = read_architecture(folder), [], []
-    with started_with_nccl(ModelInputs(run_models(config)[0], folder, model, context=256)) as policies:
+    with started_with_nccl(config, ModelInputs(resolve(config).models[0], folder, model, context=256)) as policies:
         asyncio.run(policies.publish(0))  # This also waits for the server, and forms the group.
         gap_then_update(policies, 1)
         for step in range(1, REPEATS + 1):

@@ -24,20 +24,20 @@ from megatron_alive import Config, load_config
 from megatron_alive.actor.data_parallel import UpdateResult
 from megatron_alive.actor.messages import RankInfo
 from megatron_alive.base.stop import Stop
+from megatron_alive.config.keys import with_values
 from megatron_alive.driver.actor import Actor
+from megatron_alive.driver.colocation import ColocatedPolicies
 from megatron_alive.driver.loop import Loop
-from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.policy import Policy
+from megatron_alive.driver.policies import Policies, Policy
 from megatron_alive.driver.preflight import preflight
+from megatron_alive.driver.selfplay_source import SelfPlaySource
 from megatron_alive.driver.train import open_loop
-from megatron_alive.driver.turns import NoTurns, TakingTurns
 from megatron_alive.models.locate import locate_model
 from megatron_alive.plan.estimate import make_plan
-from megatron_alive.plan.gpus import H100
-from megatron_alive.plan.hours import StepSeconds
-from megatron_alive.plan.rollout_time import decoding_seconds
+from megatron_alive.plan.roofline import StepSeconds, decoding_seconds
+from megatron_alive.plan.run import planned_run
 from megatron_alive.plan.shipped_models import SHIPPED_MODELS
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.request import Destination
 from megatron_alive.rollout.servers import ServerPool
@@ -123,12 +123,14 @@ def _run(scratch: Path, recipe: str, *settings: str, speed_up: float = SPEED_UP)
     real = load_config(recipe, "paper", "eval.heldout_documents=0", "run.patience=0", *settings)
     architecture = SHIPPED_MODELS[real.model.path]
     batches = range(1, real.rollout.max_requests + 1)
-    step_seconds = [decoding_seconds(real, architecture, H100, batch, CONTEXT) / speed_up for batch in batches]
+    planned = planned_run(real, architecture)
+    step_seconds = [decoding_seconds(planned, batch, CONTEXT) / speed_up for batch in batches]
 
     folder = RunFolder(scratch / f"run-{len(list(scratch.iterdir()))}")
     folder.path.mkdir()
     config = _with_small_texts(real, scratch, folder)
-    inputs, sharing = preflight(config), decide_sharing(config, on_gpu=False)
+    inputs = preflight(config)
+    sharing = decide_sharing(inputs.resolved.models, config.rollout, on_gpu=False)
     with (
         _timed_servers(step_seconds) as urls,
         closing(ServerPool(config.rollout, [], urls, sharing, scratch, Stop())) as servers,
@@ -136,8 +138,8 @@ def _run(scratch: Path, recipe: str, *settings: str, speed_up: float = SPEED_UP)
         servers.make_ready()
         ranks: Any = TimedRanks(make_plan(real).step_seconds, speed_up)
         policy = Policy(inputs.policy, Actor(ranks, config.objective, config.optimizer, config.run.steps), servers)
-        turns = TakingTurns([policy], sharing.server_memory) if sharing.colocated else NoTurns([policy])
-        with open_loop(inputs, Policies([policy], turns), folder, Stop()) as loop:
+        policies = ColocatedPolicies([policy], sharing.server_memory) if sharing.colocated else Policies([policy])
+        with open_loop(inputs, SelfPlaySource(inputs, Stop()), policies, Stop()) as loop:
             times, tokens = asyncio.run(_take_steps(loop, urls, config.rollout.max_staleness))
 
     full_rate = SERVERS * len(step_seconds) / step_seconds[-1]
@@ -163,9 +165,9 @@ async def _take_steps(loop: Loop, urls: list[str], staleness: int) -> tuple[list
 
 
 def _with_small_texts(real: Config, scratch: Path, folder: RunFolder) -> Config:
-    config = real.changed("model", path=SMOL).changed("data", path=str(scratch / "corpus.jsonl"), max_tokens=256)
-    config = config.changed("parallel", tensor=1, pipeline=1, expert=1, data=1).changed("rollout", tensor=1)
-    return config.changed("run", dir=str(folder.path), tensorboard=False)
+    small = {"model.path": SMOL, "data.path": str(scratch / "corpus.jsonl"), "data.max_tokens": 256}
+    alone = {f"parallel.{name}": 1 for name in ("tensor", "pipeline", "expert", "data")} | {"rollout.tensor": 1}
+    return with_values(real, small | alone | {"run.dir": str(folder.path), "run.tensorboard": False})
 
 
 @contextmanager
