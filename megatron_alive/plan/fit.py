@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megatron_alive.config.layout import server_problems, valid_layouts
 from megatron_alive.config.variants import RunModel
-from megatron_alive.plan.memory import RankMemory, server_memory
+from megatron_alive.plan.memory import RESERVE, RankMemory, server_memory
 from megatron_alive.plan.run import PlannedRun, TrainerSetup
 from megatron_alive.process.placement import COLOCATED_SERVER_MEMORY, OWN_SERVER_MEMORY
 
@@ -16,8 +16,6 @@ SERVER_WORKSPACE = 2 * 10**9
 UNBUDGETED_SERVER_BYTES = 10**9
 # What a sleeping server keeps on each GPU: its CUDA context and graphs.
 SLEEPING_SERVER_BYTES = 2 * 10**9
-# What a rank keeps on its GPU once it has offloaded all that it can: CUDA's context, NCCL's buffers, and its bucket.
-OFFLOADED_RANK_BYTES = 4 * 10**9
 # A vLLM worker's Python and libraries on the host, with its share of the server's front end.
 SERVER_WORKER_HOST_BYTES = 4 * 10**9
 
@@ -58,8 +56,8 @@ def usage_of(run: PlannedRun, stages: Sequence[RankMemory], rank_bytes: float) -
         rank_host += (servers - trainers) * served
         offloaded = optimizer + weights
         if gpu_bytes := run.gpu_bytes:
-            generation = round(servers * placement.sharing.server_memory * gpu_bytes) + _beside_the_servers(run.models)
-            publish = trainers * (weights + OFFLOADED_RANK_BYTES) + servers * (served + SERVER_WORKSPACE)
+            generation = round(servers * placement.sharing.server_memory * gpu_bytes) + _beside_the_servers(run)
+            publish = trainers * (weights + _offloaded_rank(run.trainer)) + servers * (served + SERVER_WORKSPACE)
             weights_stay = trainers == 1 and generation + weights <= gpu_bytes  # A run measures this.
             if weights_stay:
                 generation, offloaded = generation + weights, optimizer
@@ -73,17 +71,22 @@ def beside_an_update(trainer: TrainerSetup, in_turns: Sequence[RunModel]) -> int
     if not in_turns:
         return 0
     other_trainers = _trainers(in_turns) - 1
-    return trainer.bucket_bytes + len(in_turns) * SLEEPING_SERVER_BYTES + other_trainers * OFFLOADED_RANK_BYTES
+    return trainer.bucket_bytes + len(in_turns) * SLEEPING_SERVER_BYTES + other_trainers * _offloaded_rank(trainer)
 
 
-def largest_server_share(in_turns: Sequence[RunModel], gpu_bytes: int) -> float:
+def largest_server_share(run: PlannedRun, gpu_bytes: int) -> float:
     """Returns the `rollout.memory_share` that leaves the offloaded ranks what they still hold."""
-    share = min(COLOCATED_SERVER_MEMORY, 1 - _beside_the_servers(in_turns) / gpu_bytes)
-    return math.floor(round(100 * share / len(in_turns), 6)) / 100
+    share = min(COLOCATED_SERVER_MEMORY, 1 - _beside_the_servers(run) / gpu_bytes)
+    return math.floor(round(100 * share / len(run.models), 6)) / 100
 
 
-def _beside_the_servers(in_turns: Sequence[RunModel]) -> int:
-    return _trainers(in_turns) * OFFLOADED_RANK_BYTES + len(in_turns) * UNBUDGETED_SERVER_BYTES
+def _beside_the_servers(run: PlannedRun) -> int:
+    return _trainers(run.models) * _offloaded_rank(run.trainer) + len(run.models) * UNBUDGETED_SERVER_BYTES
+
+
+def _offloaded_rank(trainer: TrainerSetup) -> int:
+    """Returns what a rank keeps on its GPU once it has offloaded all that it can."""
+    return RESERVE + trainer.bucket_bytes
 
 
 def _trainers(models: Sequence[RunModel]) -> int:
@@ -180,7 +183,3 @@ def _advice(remedies: Iterator[str]) -> str:
     *others, last = list(remedies) or ["use GPUs with more memory"]
     sentence = f"{', '.join(others)}, or {last}" if others else last
     return f"{sentence[0].upper()}{sentence[1:]}."
-
-
-# TRANSITION
-models_on_a_gpu = lambda *_: (1, 0)  # noqa

@@ -314,9 +314,3 @@ def _head_bytes(trainer: TrainerSetup, recomputation: Recomputation) -> int:
     # The embedding's gradient exists whole before it is added to the buffer.
     embedding_gradient = 0 if actor.lora else architecture.vocabulary * architecture.hidden_size * dtype_bytes
     return max(held + hidden_copies, embedding_gradient // actor.parallel.tensor)
-
-
-# TRANSITION
-def fixed_recomputation(config, architecture, stage):
-    layers = len(stage_ranges(architecture.layers, config.parallel.pipeline)[stage])
-    return Recomputation(layers if config.actor.recompute else 0, logits=True)

@@ -1,11 +1,12 @@
 """`alive plan --gpus N`: the layouts that fit, ranked by their modelled step time, or else what would fit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
+from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.gpus import CARDS, USUAL_CARDS
@@ -16,7 +17,7 @@ from megatron_alive.config.variants import resolve
 from megatron_alive.plan import fit, roofline
 from megatron_alive.plan.estimate import checked_run
 from megatron_alive.plan.memory import RankMemory, fullest_stages, rank_memory
-from megatron_alive.plan.recomputation import fixed_recomputation
+from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.run import PlannedRun, TrainerSetup
 from megatron_alive.process.placement import OWN_SERVER_MEMORY, cluster_placement
 
@@ -83,12 +84,28 @@ def _on(run: PlannedRun, **hardware: object) -> PlannedRun:
 
 @dataclass(frozen=True)
 class _Trainer:
-    """One way to set the trainer up, which fits a GPU that it has to itself."""
+    """One way to set the trainer up."""
 
     setup: TrainerSetup
     stages: list[RankMemory]  # those that may be the fullest
     needed_bytes: float  # with the margin
     seconds: float
+
+
+def _trainer(run: PlannedRun, actor: ActorSettings) -> _Trainer:
+    run = replace(run, trainer=replace(run.trainer, actor=actor))
+    recomputed = planned_recomputation(run)
+    stages = [rank_memory(run.trainer, stage, recomputed[stage]) for stage in fullest_stages(actor.parallel.pipeline)]
+    needed_bytes = max(stage.gpu + ACTIVATION_MARGIN * stage.activations for stage in stages)
+    return _Trainer(run.trainer, stages, needed_bytes, roofline.update_seconds(run, recomputed))
+
+
+def _fitting(split: PlannedRun, trainers: Iterable[_Trainer]) -> Iterator[tuple[_Trainer, fit.Usage]]:
+    """Yields those of the trainers that fit beside these servers."""
+    for trainer in trainers:
+        usage = fit.usage_of(split, trainer.stages, trainer.needed_bytes)
+        if not fit.excesses(split, usage):
+            yield trainer, usage
 
 
 class _LayoutSearch:
@@ -121,8 +138,11 @@ class _LayoutSearch:
     def what_would_fit(self, gpus: int) -> list[str]:
         """Returns each single change of hardware with which some layout fits."""
         changes = []
-        on_any_host = (_on(split, host_memory_gb=None) for split in self._splits(gpus))
-        if hosts := [usage.node_host for split in on_any_host for _, usage in self._fitting(split, may_offload=True)]:
+        hosts = []
+        for split in self._splits(gpus):
+            fitting = _fitting(_on(split, host_memory_gb=None), self._trainers(split.models[0].ranks))
+            hosts += [usage.node_host for _, usage in fitting]
+        if hosts:
             gigabytes = math.ceil(min(hosts) / 10**9)
             changes.append(f"It fits with {gigabytes:,} GB of host memory on each node: --host-memory {gigabytes}")
         for count in [*range(2, self._slots + 1), *(nodes * self._slots for nodes in MORE_NODES)]:
@@ -149,9 +169,13 @@ class _LayoutSearch:
 
     def _layouts(self, gpus: int, may_offload: bool) -> Iterator[Layout]:
         for split in self._splits(gpus):
-            if not (fastest := next(self._fitting(split, may_offload), None)):
+            trainers = self._trainers(split.models[0].ranks)
+            allowed = (trainer for trainer in trainers if may_offload or not trainer.setup.actor.optimizer.offload)
+            if not (fastest := next(_fitting(split, allowed), None)):
                 continue
-            trainer, usage = fastest
+            # `auto` then keeps as much more for the backward pass as this split has room for.
+            automatic = _trainer(split, replace(fastest[0].setup.actor, recompute="auto"))
+            trainer, usage = min([fastest, *_fitting(split, [automatic])], key=lambda own: own[0].seconds)
             run = replace(split, trainer=trainer.setup)
             seconds = roofline.step_seconds(run, trainer.seconds, usage.offloaded)
             trainer_gpus, server_gpus = run.gpus_of_each_side
@@ -167,14 +191,6 @@ class _LayoutSearch:
                 step_seconds=seconds,
                 hours_range=roofline.hours_range(run, seconds),
             )
-
-    def _fitting(self, split: PlannedRun, may_offload: bool) -> Iterator[tuple[_Trainer, fit.Usage]]:
-        """Yields the trainers that fit beside these servers, fastest first."""
-        for trainer in self._trainers(split.models[0].ranks):
-            if may_offload or not trainer.setup.actor.optimizer.offload:
-                usage = fit.usage_of(split, trainer.stages, trainer.needed_bytes)
-                if not fit.excesses(split, usage):
-                    yield trainer, usage
 
     def _splits(self, gpus: int) -> Iterator[PlannedRun]:
         """Yields the run with each number of ranks and kind of servers, and as many of those as help and have room."""
@@ -208,7 +224,7 @@ class _LayoutSearch:
             # A recipe's smaller share is meant for GPUs on which its servers take turns.
             share, transport = max(OWN_SERVER_MEMORY, rollout.memory_share or 0), rollout.transport
             if colocate:
-                share = fit.largest_server_share(models, self._gpu_bytes)
+                share = fit.largest_server_share(run, self._gpu_bytes)
                 transport = "auto" if transport == "nccl" else transport
             chosen = {"servers": servers, "tensor": tensor, "colocate": colocate, "memory_share": share}
             rollout = rollout.model_copy(update=chosen | {"transport": transport})
@@ -216,35 +232,26 @@ class _LayoutSearch:
         return replace(run, models=models, rollout=rollout, placement=placement)
 
     def _trainers(self, ranks: int) -> list[_Trainer]:
-        """Returns the trainers of so many ranks that fit, fastest first."""
+        """Returns the trainers of so many ranks that fit a GPU of their own, fastest first."""
         if ranks not in self._trainers_by_ranks:
-            # A smaller row saves nothing, since the longest sequence gets a row of its own length.
-            longest = self._run.trainer.longest_sequence
-            row_sizes = [longest, *(tokens for tokens in ROW_TOKENS if tokens > longest)]
-            fitting = []
-            for parallel in valid_layouts(ranks, self._run.trainer.architecture):
-                tensor_spans_nodes = ranks > self._slots and self._slots % parallel.tensor
-                if tensor_spans_nodes or parallel.pipeline > MOST_STAGES:
-                    continue
-                if self._trainer(parallel, True, True, longest):  # If the leanest is too large, all are.
-                    choices = product((False, True), (False, True), row_sizes)
-                    fitting += [trainer for choice in choices if (trainer := self._trainer(parallel, *choice))]
+            tried = (_trainer(self._run, actor) for actor in self._actors(ranks))
+            fitting = [trainer for trainer in tried if trainer.needed_bytes <= self._gpu_bytes]
             self._trainers_by_ranks[ranks] = sorted(fitting, key=lambda each: (each.seconds, each.needed_bytes))
         return self._trainers_by_ranks[ranks]
 
-    def _trainer(self, parallel: ParallelConfig, offload: bool, recompute: bool, row_tokens: int) -> _Trainer | None:
-        """Returns the trainer with these settings, or None if it is too large for the GPU."""
+    def _actors(self, ranks: int) -> Iterator[ActorSettings]:
         given = self._run.trainer
-        optimizer = given.actor.optimizer.model_copy(update={"offload": offload})
-        actor = replace(given.actor, parallel=parallel, optimizer=optimizer, recompute=recompute, row_tokens=row_tokens)
-        setup = replace(given, actor=actor)
-        recomputed = fixed_recomputation(setup)
-        stages = [rank_memory(setup, stage, recomputed[stage]) for stage in fullest_stages(parallel.pipeline)]
-        needed_bytes = max(stage.gpu + ACTIVATION_MARGIN * stage.activations for stage in stages)
-        if needed_bytes > self._gpu_bytes:
-            return None
-        seconds = roofline.update_seconds(replace(self._run, trainer=setup), recomputed)
-        return _Trainer(setup, stages, needed_bytes, seconds)
+        optimizers = [given.actor.optimizer.model_copy(update={"offload": offload}) for offload in (False, True)]
+        # A smaller row saves nothing, since the longest sequence gets a row of its own length.
+        row_sizes = sorted({max(tokens, given.longest_sequence) for tokens in (0, given.actor.row_tokens, *ROW_TOKENS)})
+        for parallel in valid_layouts(ranks, given.architecture):
+            tensor_spans_nodes = ranks > self._slots and self._slots % parallel.tensor
+            if tensor_spans_nodes or parallel.pipeline > MOST_STAGES:
+                continue
+            for optimizer, recompute, tokens in product(optimizers, (False, True), row_sizes):
+                yield replace(
+                    given.actor, parallel=parallel, optimizer=optimizer, recompute=recompute, row_tokens=tokens
+                )
 
     def _settings(self, run: PlannedRun) -> list[str]:
         """Returns all that the search chose, and the hardware, so that the layout holds over any recipe."""

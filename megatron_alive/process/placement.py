@@ -13,7 +13,7 @@ from megatron_alive.config.schema import RolloutConfig
 from megatron_alive.config.variants import RunModel
 from megatron_alive.process.machine import Environment, process_environment, trainer_environment
 
-Kind = Literal["trainer", "server"]
+Kind = Literal["trainer", "server", "collective"]  # The last is a smoke test's.
 LOOPBACK = "127.0.0.1"
 # The fraction of a GPU that servers take unless `rollout.memory_share` is set: in turns with the trainer, and alone.
 COLOCATED_SERVER_MEMORY = 0.8

@@ -2,7 +2,16 @@ import json
 
 import pytest
 
+from megatron_alive.models.architecture import read_architecture
+from megatron_alive.plan.memory import rank_memory
+from megatron_alive.plan.recomputation import fixed_recomputation
+from megatron_alive.plan.run import trainer_setup
 from tests.support.configs import MOE
+
+
+def planned_rank(config, model, stage=0):
+    trainer = trainer_setup(config, read_architecture(model))
+    return rank_memory(trainer, stage, fixed_recomputation(trainer)[stage])
 
 
 @pytest.fixture

@@ -79,7 +79,8 @@ def test_a_server_needs_room_for_the_context_that_it_is_started_with(plan):
 PLAN_EACH = """
 import sys
 from megatron_alive.cli import main
-sys.exit(max(main(["plan", recipe]) for recipe in sys.argv[1:]))
+status = max(main(["plan", recipe]) for recipe in sys.argv[1:])
+sys.exit("It imported torch." if "torch" in sys.modules else status)
 """
 
 
@@ -90,10 +91,9 @@ def plan_offline(home, *recipes):
 
 @pytest.mark.slow
 def test_every_shipped_recipe_plans_offline_with_an_empty_cache(tmp_path):
-    recipes = [recipe for recipe in RECIPES if recipe != "gpu"]
-    done = plan_offline(tmp_path, *recipes)
+    done = plan_offline(tmp_path, *RECIPES)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("hours *") == len(recipes)
+    assert done.stdout.count("hours *") == len(RECIPES)
 
 
 @pytest.mark.slow

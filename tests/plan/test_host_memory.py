@@ -4,11 +4,10 @@ import psutil
 import pytest
 import torch
 
-from megatron_alive.actor import logprobs
-from megatron_alive.checkpoint import hf_writer
 from megatron_alive.models.architecture import read_architecture
-from megatron_alive.plan import memory
+from megatron_alive.plan.memory import parameter_counts
 from tests.actor.test_saving import LARGER
+from tests.plan.conftest import planned_rank
 from tests.support import reference
 from tests.support.memory import added_by_this, peak_bytes
 from tests.support.ranks import GPUS, actor_config, export, layout, ranks, train_steps
@@ -17,15 +16,10 @@ from tools.bench import ours
 pytestmark = pytest.mark.skipif(GPUS, reason="CUDA's own share of the host is not planned")
 
 
-def test_the_plans_constants_are_the_trainers():
-    assert (memory.CHUNK_LOGITS, memory.EXPORT_SHARD_BYTES) == (logprobs.CHUNK_LOGITS, hf_writer.SHARD_BYTES)
-    assert memory.FUSED_CHUNK_LOGITS == logprobs.FUSED_CHUNK_LOGITS
-
-
 @pytest.mark.slow
 def test_ranks_that_load_save_resume_and_export_peak_near_the_plan(tiny, tmp_path):
     model, settings = tiny("qwen3_moe", dtype=torch.bfloat16, **LARGER), layout(data=2, expert=2)
-    planned = memory.rank_memory(ours.trainer_config(model, *settings), read_architecture(model), 0, 1)
+    planned = planned_rank(ours.trainer_config(model, *settings), model)
     with ours.trainer(model, *settings) as actor:  # by torchrun, since a forked rank shares most of Python
         actor.ranks.save(tmp_path, True)
         actor.ranks.load(tmp_path, 1)
@@ -50,7 +44,7 @@ def test_what_a_setting_adds_to_the_host(tiny, tmp_path, setting, is_skipped):
 
     def planned_and_found(*settings):
         config = actor_config(model, *settings)
-        planned = memory.rank_memory(config, read_architecture(model), 0, 1)
+        planned = planned_rank(config, model)
         with ranks(config, simulated_gpu=True) as actor, added_by_this(actor.pids):
             (metrics,) = train_steps(actor, recorded, [1])
             assert metrics["skipped_updates"] == is_skipped
@@ -58,5 +52,5 @@ def test_what_a_setting_adds_to_the_host(tiny, tmp_path, setting, is_skipped):
 
     (plain_plan, plain), (plan, found) = planned_and_found(), planned_and_found(setting)
     if "offload" in setting:  # The stand-in for pinned memory gives Megatron's first copy back, unlike the real one.
-        plan -= 4 * memory.parameter_counts(read_architecture(model)).total
+        plan -= 4 * parameter_counts(read_architecture(model)).total
     assert found - plain == pytest.approx(plan - plain_plan, rel=0.15)

@@ -45,9 +45,20 @@ def test_a_budget_of_tokens_ends_the_run_early(plan):
     assert half["hours_range"][0] == pytest.approx(whole["hours_range"][0] / 2)
 
 
-def test_with_overlap_a_step_takes_the_slower_side_and_the_weight_sync(plan):
-    seconds = plan(RECIPE, "rollout.max_staleness=1", "--json")["step_seconds"]
-    assert seconds["total"] == max(seconds["generation"], seconds["update"]) + seconds["publish"]
+def test_with_measured_rates_a_step_takes_both_sides_or_with_a_lag_the_slower(plan):
+    tokens = plan(RECIPE, "--json")["tokens"]
+    # A step then generates for 30 s and trains for 6 s, and 100 of those take an hour.
+    rates = [f"plan.{side}_tokens_per_second={tokens[side] / own}" for side, own in (("sampled", 30), ("trained", 6))]
+    settings = RECIPE, UNMEASURED, *rates, "run.steps=100", "--json"
+    assert plan(*settings)["hours"] == pytest.approx(1)
+    assert plan(*settings, "rollout.max_staleness=1")["hours"] == pytest.approx(30 / 36)
+
+
+def test_a_dense_update_reaches_a_share_of_the_data_sheets_rate_that_real_trainers_do(plan):
+    """It takes six operations for each weight and token. Published runs on H100s reach 30 to 55% of 989 TFLOP/s."""
+    result = plan("qwen3-8b", "--json", model=DENSE)
+    at_full_rate = 6 * 8.2e9 * result["tokens"]["trained"] / (result["trainer_gpus"] * 989e12)
+    assert 0.3 < at_full_rate / result["step_seconds"]["update"] < 0.55
 
 
 def test_a_larger_lag_is_faster_until_one_side_is_always_busy(plan):
@@ -70,7 +81,7 @@ def test_a_colocated_step_has_the_memory_of_each_phase_and_the_time_to_change_tu
     recipe = "qwen3-30b-a3b-base-1node"
     result = plan(recipe, "--json")
     (rank,), phases, seconds = result["stages"], result["phases"], result["step_seconds"]
-    assert phases["weights_stay"] and phases["generation"] == 0.8 * 80e9 + 5e9 + rank["weights"]
+    assert phases["weights_stay"] and phases["generation"] == 0.8 * 80e9 + 4e9 + 512 * 2**20 + rank["weights"]
     assert phases["update"] > rank["weights"] + rank["gradients"] + rank["optimizer"] > phases["publish"]
     assert result["node_host_bytes"] > 8 * (rank["weights"] + rank["optimizer"])
     assert seconds["switch"] == pytest.approx(2 + 2 * rank["optimizer"] / 25e9)

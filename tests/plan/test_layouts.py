@@ -5,9 +5,8 @@ import json
 import pytest
 
 from megatron_alive import load_config
-from megatron_alive.launch.cluster import Cluster, gpus_to_request, place
-from megatron_alive.launch.submission import Submission
-from megatron_alive.process.placement import local_placement
+from megatron_alive.config.variants import resolve
+from megatron_alive.process.placement import cluster_placement, local_placement
 from tests.support.configs import MODELS, MOE
 
 MOE_RECIPE = "qwen3-30b-a3b-base"
@@ -25,7 +24,7 @@ def values(layout):
         ([MOE_RECIPE], MOE, "h100", 32),
         ([MOE_RECIPE], MOE, "h100", 8),
         (["qwen3-8b", "rollout.max_staleness=1"], DENSE, "48", 12),
-        (["1x24gb", "rollout.transport=nccl", "rollout.shared_gpus=false"], SMALL, "RTX 4090", 1),
+        (["1x24gb", "rollout.transport=nccl", "rollout.colocate=false"], SMALL, "RTX 4090", 1),
         (["1x80gb"], SMALL, "l4", 3),
         (["1x80gb", "decoupled-constructor"], SMALL, "h100", 1),
         (["qwen3-8b", "frozen-constructor"], DENSE, "h100", 6),
@@ -41,10 +40,11 @@ def test_every_layout_fits_and_can_be_placed_when_pasted(plan, settings, model, 
         assert pasted["fits"] and pasted["step_seconds"] == pytest.approx(layout["step_seconds"])
         assert layout["gpus"] <= gpus
         config = load_config(*settings, *layout["settings"])
-        local_placement(config, [str(number) for number in range(gpus)])  # It raises if they are too few.
-        if gpus > 8:
-            *full, last = Submission(config, Cluster(account="a"), smoke=False).machines()
-            assert 8 * len(full) + gpus_to_request(last) <= gpus
+        models = resolve(config).models
+        placed = local_placement(models, config.rollout, [str(number) for number in range(gpus)])  # or it raises
+        assert placed.sharing.colocated == layout["colocated"] == layout["shared_gpus"]
+        last = max((own.node, own.slots.stop) for own in cluster_placement(models, config.rollout, 8, True).processes)
+        assert last <= divmod(gpus, 8)
 
 
 @pytest.mark.parametrize(("recipe", "gpus"), [("qwen3-4b", 16), ("8x80gb", 8), ("1x24gb", 1)])
@@ -94,10 +94,15 @@ def test_when_no_one_change_is_enough_the_text_says_so(plan):
     assert text.startswith("No layout of") and "No single change of hardware is enough" in text
 
 
+def test_one_gpu_cannot_lag_and_two_are_advised(plan):
+    result = plan("1x80gb", "rollout.max_staleness=1", "--gpus", "1", "--json", model=SMALL)
+    assert not result["layouts"] and result["would_fit"][0].endswith("--gpus 2")
+
+
 def test_servers_and_tensor_groups_stay_within_a_smaller_node(plan):
     for layout in plan("qwen3-8b", "--gpus", "12", "--gpus-per-node", "2", "--json", model=DENSE)["layouts"]:
         config = load_config("qwen3-8b", *layout["settings"])
-        assert len(place(config, Cluster(account="a", gpus_per_node=2))) <= 6
+        assert cluster_placement(resolve(config).models, config.rollout, 2, on_gpu=True).nodes <= 6
         assert config.parallel.tensor <= config.plan.gpus_per_node == 2
 
 
@@ -137,4 +142,4 @@ def test_a_found_layout_fits_by_the_trace_too(plan):
     best = plan("1x24gb", "--gpu", "8GB", "--gpus", "1", "--json", model=model)["layouts"][0]
     traced = plan("1x24gb", *best["settings"], "--trace", "--json", model=model)
     assert traced["fits"]
-    assert traced["trace"]["peak_bytes"] + float(values(best)["rollout.memory_share"]) * 8e9 > 4e9  # It is tight.
+    assert traced["phases"]["update"] > 0.75 * 8e9  # It is tight.

@@ -5,23 +5,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_alive import load_config
-from megatron_alive.models.architecture import read_architecture
-from megatron_alive.plan.memory import rank_memory
-from tests.support.configs import CPU_RECIPES, EXPERIMENTS, MODELS, MOE, RECIPES
+from megatron_alive.plan.estimate import make_plan
+from tests.plan.conftest import planned_rank
+from tests.support.configs import CPU_RECIPES, EXPERIMENTS, MODELS, RECIPES
 from tests.support.ranks import actor_config, layout, ranks
 
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
-def test_every_experiment_combines_with_every_models_recipe(plan, experiment):
-    for recipe in RECIPES:
-        model = MODELS[load_config(recipe, "run.seed=0").model.path][0] if recipe != "gpu" else MOE
-        result = plan(recipe, experiment, "--json", model=model)
-        if recipe == "qwen3-8b":
-            gpus = {"frozen-constructor": 34, "decoupled-constructor": 50, "r-zero": 50}.get(experiment, 32)
-            assert result["trainer_gpus"] + result["server_gpus"] == gpus
+def test_every_experiment_combines_with_every_models_recipe(experiment):
+    plans = {recipe: make_plan(load_config(recipe, experiment)) for recipe in RECIPES}
+    gpus = {"frozen-constructor": 34, "decoupled-constructor": 50, "r-zero": 50}.get(experiment, 32)
+    assert plans["qwen3-8b"].trainer_gpus + plans["qwen3-8b"].server_gpus == gpus
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "gpu"])
 def test_every_shipped_recipe_fits_its_gpu(plan, recipe):
     config = load_config("model.path=Qwen/Qwen3-0.6B" if recipe == "gpu" else "run.seed=0", recipe)
     model, billions = MODELS[config.model.path]
@@ -64,7 +61,7 @@ def test_planned_bytes_are_what_the_fullest_rank_of_each_stage_allocates(tiny, f
         allocated = [rank.allocated_bytes for rank in actor.ranks.info]
     width = config.parallel.tensor * config.parallel.data
     for stage in range(config.parallel.pipeline):
-        planned = vars(rank_memory(config, read_architecture(folder), stage, 1))
+        planned = vars(planned_rank(config, folder, stage))
         fullest = {kind: max(rank[kind] for rank in allocated[stage * width :][:width]) for kind in allocated[0]}
         assert {kind: planned[kind] for kind in ("weights", "gradients", "optimizer")} == fullest
 

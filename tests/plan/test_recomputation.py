@@ -6,20 +6,23 @@ from megatron_alive import load_config
 from megatron_alive.actor.messages import Recomputation
 from megatron_alive.plan.memory import rank_memory
 from megatron_alive.plan.recomputation import FILLED, choose_recomputation, planned_recomputation
+from megatron_alive.plan.run import planned_run
 from megatron_alive.plan.shipped_models import SHIPPED_MODELS
-from megatron_alive.plan.workload import step_workload
-from megatron_alive.process.sharing import decide_sharing
 
 MODEL = SHIPPED_MODELS["Qwen/Qwen3-30B-A3B-Base"]
 
 
-def chosen(gigabytes, *settings, stage=0):
-    config = load_config("qwen3-30b-a3b-base", *settings)
-    return choose_recomputation(config, MODEL, stage, decide_sharing(config, on_gpu=True), gigabytes * 10**9)
+def run_of(*settings):
+    return planned_run(load_config("qwen3-30b-a3b-base", *settings), MODEL)
+
+
+def chosen(gigabytes, run, in_turns=()):
+    return choose_recomputation(run.trainer, gigabytes * 10**9, in_turns)
 
 
 def test_more_memory_keeps_the_logits_first_and_then_more_layers():
-    choices = [chosen(gigabytes) for gigabytes in range(40, 400, 2)]
+    run = run_of()
+    choices = [chosen(gigabytes, run)[0] for gigabytes in range(40, 400, 2)]
     assert choices[0] == Recomputation(48, logits=True)
     assert choices[-1] == Recomputation(0, logits=False)
     layers = [choice.layers for choice in choices if not choice.logits]
@@ -28,22 +31,23 @@ def test_more_memory_keeps_the_logits_first_and_then_more_layers():
 
 @pytest.mark.parametrize("gigabytes", [96, 141, 180])
 def test_the_choice_fits_and_one_more_kept_layer_would_not(gigabytes):
-    config, choice = load_config("qwen3-30b-a3b-base"), chosen(gigabytes)
-    longest = step_workload(config).longest_sequence
+    run = run_of()
+    (choice,) = chosen(gigabytes, run)
     fitting, too_much = (
-        rank_memory(config, MODEL, 0, longest, Recomputation(layers, choice.logits)).gpu
+        rank_memory(run.trainer, 0, Recomputation(layers, choice.logits)).gpu
         for layers in (choice.layers, choice.layers - 1)
     )
     assert fitting <= FILLED * gigabytes * 10**9 < too_much
 
 
-def test_a_server_on_the_same_gpu_and_rows_in_flight_leave_less_room():
-    assert chosen(180, "rollout.shared_gpus=true").layers > chosen(180).layers
-    stages = "parallel.pipeline=2", "parallel.data=8"
-    assert chosen(80, *stages, stage=0).layers > chosen(80, *stages, stage=1).layers
+def test_sleeping_servers_and_rows_in_flight_leave_less_room():
+    run = run_of()
+    assert chosen(180, run) != chosen(176, run) == chosen(179, run, in_turns=run.models)  # They keep about 2.5 GB.
+    first, last = chosen(80, run_of("parallel.pipeline=2", "parallel.data=8"))
+    assert first.layers > last.layers
 
 
 @pytest.mark.parametrize(("setting", "layers"), [("true", 48), ("false", 0)])
 def test_true_and_false_ignore_the_memory(setting, layers):
-    config = load_config("qwen3-30b-a3b-base", f"actor.recompute={setting}", "plan.gpu=b200")
-    assert planned_recomputation(config, MODEL, 0) == Recomputation(layers, logits=True)
+    run = run_of(f"actor.recompute={setting}", "plan.gpu=b200")
+    assert planned_recomputation(run) == [Recomputation(layers, logits=True)]

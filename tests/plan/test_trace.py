@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_alive import load_config
 from megatron_alive.base.errors import RunError
 from megatron_alive.config.gpus import CARDS
-from megatron_alive.plan import layers, trace
+from megatron_alive.plan import run, trace
+from megatron_alive.plan.estimate import checked_run
 from megatron_alive.plan.gpus import H100, speeds
 from megatron_alive.plan.tracing.device import HostTensorError, ShapesOnlyGpu
 from megatron_alive.plan.tracing.rank import full_row
@@ -84,27 +85,28 @@ def test_a_tensor_on_the_host_is_refused_where_cuda_refuses_it(gpu, mixing):
         mixing(on_gpu, torch.zeros(4))
 
 
-def test_every_gpu_has_speeds_and_the_h100s_are_the_stated_ones():
-    assert speeds("h100") == H100
-    assert speeds("h20").products < H100.products < speeds("b200").products
-    assert all(speeds(name).memory > 0 for name in CARDS)
+@pytest.mark.parametrize("name", CARDS)
+def test_no_gpu_is_taken_to_beat_its_data_sheet(name):
+    card, assumed = CARDS[name], speeds(name)
+    assert assumed.memory < card.memory_gb_s * 1e9 and assumed.link < card.link_gb_s * 1e9
+    assert assumed.products < card.bf16_tflops * 1e12 and assumed.float32_products < card.fp32_tflops * 1e12
 
 
 @pytest.mark.parametrize(("tokens", "tensor"), [(16384, 1), (5001, 2), (40, 1), (60000, 8)])
 def test_the_traced_row_is_full(tokens, tensor):
-    row = full_row(load_config("qwen3-8b", f"parallel.tensor={tensor}"), tokens)
+    row = full_row(checked_run(load_config("qwen3-8b", f"parallel.tensor={tensor}")), tokens)
     assert tokens - tensor < len(row.tokens) <= tokens
     assert row.sources.max() == len(row.tokens) - 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["torch", "transformer_engine"])
-def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by_hand(plan, kernels):
+def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by_hand(plan, tmp_path, kernels):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model = sizes("qwen3", 2, 512, 8, 2, 1024, vocab_size=4096)
     found = plan("gpu", "actor.recompute=false", f"actor.kernels={kernels}", "--trace", "--json", model=model)["trace"]
-    row = full_row(load_config("gpu", "model.path=unused"), 8192)
+    row = full_row(checked_run(load_config("gpu", f"model.path={tmp_path}")), 8192)
     with torch.device("meta"):
         plain = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model))
         with FlopCounterMode(display=False) as counter:
@@ -161,7 +163,8 @@ from megatron_alive.plan.tracing import rank
 from megatron_alive.actor.cpu import skip_gpu_imports
 skip_gpu_imports()
 from megatron_alive.actor.microbatch import Microbatch
-Microbatch._per_token = lambda batch, values: rank.torch.from_numpy(values.repeat(batch.row.lengths))
+to_gpu = Microbatch._tensor
+Microbatch._tensor = lambda batch, own: rank.torch.from_numpy(own) if own.dtype.kind == "f" else to_gpu(batch, own)
 rank.main()
 """
 
@@ -172,8 +175,8 @@ def test_a_trainer_that_leaves_a_tensor_on_the_host_fails_the_trace(tmp_path, mo
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(trace, "RANK_MODULE", "forgetful_rank")
-    with pytest.raises(RunError, match=r"(?s)stage 0 failed.*was left on the host.*logprobs\.py"):
-        trace.trace_fullest(load_config("gpu", "model.path=unused"), tmp_path, [0], 1024)
+    with pytest.raises(RunError, match=r"(?s)stage 0 failed.*was left on the host.*microbatch\.py"):
+        trace.trace_fullest(checked_run(load_config("gpu", f"model.path={tmp_path}")), [0], 1024)
 
 
 def small_trace(kind):
@@ -193,14 +196,14 @@ def test_auto_plans_for_transformer_engine_only_where_it_is_installed(monkeypatc
     package = tmp_path / "packages" / "transformer_engine"
     package.mkdir(parents=True)
     (package / "__init__.py").write_text("raise RuntimeError")
-    monkeypatch.setattr(layers, "_installed_folder", layers._installed_folder.__wrapped__)
+    monkeypatch.setattr(run, "_installed_folder", run._installed_folder.__wrapped__)
     monkeypatch.setattr("sys.path", [])
-    assert layers.planned_layers(load_config("qwen3-8b")) == "torch"
+    assert run.planned_layers("auto") == "torch"
 
     monkeypatch.setattr("sys.path", [str(package.parent)])
-    assert layers.planned_layers(load_config("qwen3-8b")) == "transformer_engine"
-    assert layers.planned_layers(load_config("qwen3-8b", "actor.kernels=torch")) == "torch"
-    assert layers.transformer_engine_folder() == package.parent
+    assert run.planned_layers("auto") == "transformer_engine"
+    assert run.planned_layers("torch") == "torch"
+    assert run.transformer_engine_folder() == package.parent
 
 
 @pytest.mark.parametrize(("bucket_mb", "fits"), [(512, True), (50_000, False)])

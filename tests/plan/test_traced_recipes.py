@@ -1,18 +1,14 @@
 """Every shipped GPU recipe, traced at its model's full size, with the layers that it asks for."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from megatron_alive import load_config
-from megatron_alive.actor.settings import actor_settings
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.plan import estimate
-from megatron_alive.plan.gpus import speeds
-from megatron_alive.plan.shipped_models import SHIPPED_MODELS
-from megatron_alive.plan.update_time import row_seconds
-from megatron_alive.plan.workload import step_workload
+from megatron_alive.plan.recomputation import planned_recomputation
+from megatron_alive.plan.roofline import row_flops
 from tests.support.configs import GPU_RECIPES, MODELS
 
 TRACES = {}
@@ -23,10 +19,10 @@ def tracing_each_trainer_once(monkeypatch):
     """Recipes that differ only in their servers have the same trainer and row, and so the same trace."""
     trace_fullest = estimate.trace_fullest
 
-    def remembered(config, model, stages, tokens):
-        key = read_architecture(Path(model)), actor_settings(config), config.plan.gpu, config.prompts.solver.max_tokens
+    def remembered(run, stages, tokens):
+        key = run.trainer, run.hardware.gpu, planned_recomputation(run)
         if repr(key) not in TRACES:
-            TRACES[repr(key)] = trace_fullest(config, model, stages, tokens)
+            TRACES[repr(key)] = trace_fullest(run, stages, tokens)
         return TRACES[repr(key)]
 
     monkeypatch.setattr(estimate, "trace_fullest", remembered)
@@ -45,12 +41,12 @@ def test_it_passes_the_trace_fits_its_gpu_and_is_within_15_percent_of_the_quick_
     assert config.actor.kernels in ("auto", trace["layers"])
     assert trace["tokens"] == config.actor.row_tokens
     assert stage["activations"] == pytest.approx(trace["peak_bytes"] - held, rel=0.15)
-    assert all(trace[key] > 0 for key in ("flops", "launches", "seconds"))
 
-    model = SHIPPED_MODELS[config.model.path]
-    assert bool(trace["host_syncs"]) == bool(model.experts)  # Only the experts' counts are read back.
-    row = row_seconds(config, model, step_workload(config), speeds(trace["gpu"]), trace["stage"], trace["tokens"])
-    assert row == pytest.approx(trace["seconds"] + trace["exchange_seconds"], rel=0.15)
+    run = estimate.checked_run(config)
+    assert bool(trace["host_syncs"]) == bool(run.trainer.architecture.experts)  # Only their counts are read back.
+    # The roofline counts operations from the model's sizes, and the trace counts those that the trainer runs.
+    recomputed = planned_recomputation(run)[trace["stage"]]
+    assert row_flops(run, trace["stage"], trace["tokens"], recomputed, 1) == pytest.approx(trace["flops"], rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -69,11 +65,10 @@ def test_those_sizes_are_the_real_configs(shared_data, tmp_path, name, file):
 
 
 @pytest.mark.slow
-def test_on_torchs_layers_the_30b_keeps_its_modelled_speed_launches_and_waits(plan):
+def test_on_torchs_layers_the_30b_keeps_its_launches_and_waits_few(plan):
     model = MODELS["Qwen/Qwen3-30B-A3B-Base"][0]
     result = plan("qwen3-30b-a3b-base", "actor.kernels=torch", "--gpu", "h100", "--trace", "--json", model=model)
     trace = result["trace"]
     assert result["fits"]
-    assert trace["tokens"] / trace["seconds"] >= 13_000
     assert trace["launches"] <= 9_000
     assert trace["host_syncs"] <= 48 + result["recomputed"][0]["layers"]

@@ -2,17 +2,15 @@
 
 import socket
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 import psutil
 import pytest
 
-from megatron_alive import load_config
 from megatron_alive.base.errors import MustRestart, RunError
 from megatron_alive.base.stop import Stop
 from megatron_alive.driver.processes import Agents
 from megatron_alive.process.agent import Agent, ProcessSpec, local_agent
-from megatron_alive.process.placement import local_placement
+from megatron_alive.process.placement import Placement, Process, Sharing
 from megatron_alive.records.folder import RunFolder
 from tests.support.command import wait_for
 
@@ -59,12 +57,13 @@ def test_a_servers_port_is_kept_for_it_while_it_starts(start):
 
 @pytest.mark.gpu_path
 def test_a_nodes_agent_serves_one_start_after_another_and_each_finds_the_last_one_gone(tmp_path):
-    placement, folder = replace(local_placement(load_config("quickstart"), []), job="7-0-0"), RunFolder(tmp_path)
+    processes = (Process("", "trainer", number=0, node=0, slots=range(1)),)
+    placement, folder = Placement(Sharing(False, "files", 0.85), processes, job="7-0-0"), RunFolder(tmp_path)
 
     def run(error):
         with suppress(RunError), ExitStack() as stack:
             spec = ProcessSpec(["env", "--default-signal=TERM", "sleep", "600"])
-            (agent,) = Agents(stack, placement, folder, Stop()).start("trainer", spec, [{}])
+            (agent,) = Agents(stack, placement, folder, Stop()).start(spec, processes)
             wait_for(lambda: agent.url)
             (started,) = [child for child in psutil.Process(node.pid).children() if child.name() != "sh"]
             if error:
