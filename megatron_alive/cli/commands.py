@@ -158,12 +158,10 @@ def serve(arguments: Namespace) -> None:
 
 def _weights(name: str) -> str:
     """Returns the newest weights of a run's folder, and any other name as it is."""
-    from megatron_alive.records.folder import RunFolder, warn_if_stale_export
+    from megatron_alive.records.folder import named_weights
 
-    if Path(name).expanduser().is_dir() and RunFolder(name).is_run():
-        return str(RunFolder(name).newest_weights(prefer_export=False))
-    warn_if_stale_export(Path(name).expanduser())
-    return name
+    folder = Path(name).expanduser()
+    return str(named_weights(folder, prefer_export=False)) if folder.is_dir() else name
 
 
 def _check_out(arguments: Namespace) -> None:
@@ -206,14 +204,8 @@ def upcycle(arguments: Namespace) -> None:
     from megatron_alive.checkpoint.upcycle import upcycle
 
     _check_out(arguments)
-    upcycle(
-        _weights(arguments.source),
-        arguments.out,
-        arguments.overwrite,
-        arguments.experts,
-        arguments.active,
-        arguments.seed,
-    )
+    source = _weights(arguments.source)
+    upcycle(source, arguments.out, arguments.overwrite, arguments.experts, arguments.active, arguments.seed)
     say(f"Wrote {arguments.out}.")
 
 

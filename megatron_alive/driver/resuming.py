@@ -26,7 +26,6 @@ class Resumed:
     progress: Progress
     ahead: Batch | None = None  # the next step's batch, if the checkpoint holds it
     save_seconds: float | None = None  # how long the checkpoint took to write
-    generated: float = 0  # the tokens that the steps up to `progress` have generated
 
 
 def check_earlier_run(inputs: Inputs) -> None:
@@ -92,9 +91,9 @@ def resume(
         if accept_changes and (checkpoint / AHEAD).exists():
             remove_folder(checkpoint / AHEAD)  # Other settings generated it, which a later resume could not tell.
         manifest, trained = read_manifest(checkpoint), [line for line in folder.read_metrics() if line["step"] <= step]
-        progress = Progress(step, manifest["documents"], reduce(Evidence.after, trained, Evidence()))
-        ahead = _batch_ahead(checkpoint, step, max_staleness)
-        return Resumed(progress, ahead, manifest["save_seconds"], sum(map(generated_tokens, trained)))
+        evidence, generated = reduce(Evidence.after, trained, Evidence()), sum(map(generated_tokens, trained))
+        progress = Progress(step, manifest["documents"], evidence, generated)
+        return Resumed(progress, _batch_ahead(checkpoint, step, max_staleness), manifest["save_seconds"])
     if damaged:
         advice = "Restore one, or move them away to start again."
         raise UserError(f"No checkpoint in {folder.checkpoints} is intact. {advice}")

@@ -15,7 +15,7 @@ from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.resuming import Resumed
 from megatron_alive.driver.sources import BatchSource, Progress
 from megatron_alive.records.batch import Batch
-from megatron_alive.records.folder import Budget, generated_tokens
+from megatron_alive.records.folder import Budget
 
 
 class Rollouts:
@@ -34,7 +34,6 @@ class Rollouts:
         self._budget = budget
         self._stop = stop
         self._resumed_batch = resumed.ahead
-        self._generated = resumed.generated
         self._started: deque[asyncio.Future[Batch]] = deque()  # the steps that follow `progress`, in order
         self.progress = resumed.progress
 
@@ -52,7 +51,7 @@ class Rollouts:
 
     @property
     def is_over(self) -> bool:
-        return self._budget.is_spent(self.progress.step, self._generated)
+        return self._budget.is_spent(self.progress.step, self.progress.generated)
 
     @property
     def ahead(self) -> Batch | None:
@@ -68,11 +67,7 @@ class Rollouts:
     def advance(self) -> None:
         """Counts the batch that was taken as trained."""
         batch = self._started.popleft().result()
-        before = self.progress
-        self.progress = Progress(
-            before.step + 1, before.documents + batch.documents, before.evidence.after(batch.metrics)
-        )
-        self._generated += generated_tokens(batch.metrics)
+        self.progress = self.progress.after(batch.documents, batch.metrics)
 
     async def publish(self) -> None:
         """Sends the actor's weights to the servers, unless the run is to stop."""

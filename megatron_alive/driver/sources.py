@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from megatron_alive.config.schema import ActorConfig
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
+from megatron_alive.objective.samples import Metrics
 from megatron_alive.records.batch import Batch
-from megatron_alive.records.folder import RunFolder
+from megatron_alive.records.folder import RunFolder, generated_tokens
 from megatron_alive.records.samples import check_routes, read_samples
 from megatron_alive.selfplay.trust import Evidence
 
@@ -21,6 +22,12 @@ class Progress:
     step: int = 0
     documents: int = 0  # taken from the corpus
     evidence: Evidence = field(default_factory=Evidence)  # on the reviewer, from the steps that have been trained
+    generated: float = 0  # tokens, by those steps
+
+    def after(self, documents: int, metrics: Metrics) -> "Progress":
+        """Returns the progress once one more step has been trained."""
+        generated = self.generated + generated_tokens(metrics)
+        return Progress(self.step + 1, self.documents + documents, self.evidence.after(metrics), generated)
 
 
 class BatchSource(ABC):

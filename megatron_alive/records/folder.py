@@ -175,15 +175,6 @@ class RunFolder:
         """A run has finished when it has exported its final step."""
         return self.exported_step() >= budget.final_step(self.read_metrics())
 
-    def newest_weights(self, prefer_export: bool) -> Path:
-        """Returns the export or the newest checkpoint, whichever is later. `prefer_export` settles a tie."""
-        saved, exported = self.saved_step(), self.exported_step()
-        if not (saved or exported):
-            raise UserError(f"The run in {self.path} has neither a checkpoint nor an export.")
-        if exported > saved or (exported == saved and prefer_export):
-            return self.export
-        return by_step(self.checkpoints)[saved]
-
 
 def run_that_wrote(model: Path) -> RunFolder | None:
     """Returns the run that wrote this model into its own folder, where it may replace or delete it."""
@@ -202,6 +193,20 @@ def origins_of(model: Path) -> list[str]:
 def _exported_step(model: Path) -> int:
     marker = model / EXPORTED_STEP
     return int(marker.read_text()) if marker.exists() else 0
+
+
+def named_weights(folder: Path, prefer_export: bool) -> Path:
+    """Returns a model's folder as it is, and for a run's the later of its export and its newest checkpoint."""
+    run = RunFolder(folder)
+    if not run.is_run():
+        warn_if_stale_export(folder)
+        return folder
+    saved, exported = run.saved_step(), run.exported_step()
+    if not (saved or exported):
+        raise UserError(f"The run in {run.path} has neither a checkpoint nor an export.")
+    if exported > saved or (exported == saved and prefer_export):
+        return run.export
+    return by_step(run.checkpoints)[saved]
 
 
 def warn_if_stale_export(model: Path) -> None:

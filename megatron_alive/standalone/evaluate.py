@@ -150,8 +150,8 @@ def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
             if eval_set.protocol:
                 say(eval_set.describe())
         answers = {}
-        for role, model in _models_by_role(config.model.path, config.eval.base, config.rollout).items():
-            _answer_the_rest(config, model, models[role], eval_sets[role], out / role, stop)
+        for role, served in _models_by_role(config.model.path, config.eval.base, config.rollout).items():
+            _answer_the_rest(config, served, models[role], eval_sets[role], out / role, stop)
             answers[role] = {each.name: read_lines(answers_file(out / role, each)) for each in eval_sets[role]}
         summary = results(answers)
         for role, found in inputs.exposures.items():

@@ -26,7 +26,7 @@ from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
 from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import local_placement
-from megatron_alive.records.folder import RunFolder, warn_if_stale_export
+from megatron_alive.records.folder import RunFolder, named_weights
 from megatron_alive.rollout.api import Served, what_is_served
 from megatron_alive.text.tokenizer import Tokenizer
 
@@ -55,8 +55,7 @@ def open_named_model(model: RunModel) -> NamedModel:
 
 def open_local_model(name: str, tensor: int) -> NamedModel:
     """Finds weights that servers of this tensor parallelism can load. A run stands for its newest weights."""
-    folder = _newest_weights(locate_model(name))
-    warn_if_stale_export(folder)
+    folder = named_weights(locate_model(name), prefer_export=True)
     architecture = read_architecture(folder)
     if problems := list(server_problems(tensor, architecture)):
         raise UserError(*problems)
@@ -66,11 +65,7 @@ def open_local_model(name: str, tensor: int) -> NamedModel:
 
 def open_tokenizer(name: str) -> Tokenizer:
     """Opens the tokenizer of a model or a run, without fetching any weights."""
-    return Tokenizer(_newest_weights(locate_model(name, ASSETS)))
-
-
-def _newest_weights(folder: Path) -> Path:
-    return RunFolder(folder).newest_weights(prefer_export=True) if RunFolder(folder).is_run() else folder
+    return Tokenizer(named_weights(locate_model(name, ASSETS), prefer_export=True))
 
 
 def open_served_model(urls: tuple[str, ...], tokenizer: str) -> NamedModel:

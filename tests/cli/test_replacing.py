@@ -10,9 +10,9 @@ import yaml
 from megatron_alive.checkpoint.fingerprint import model_fingerprint
 from megatron_alive.checkpoint.lora_record import LoraRecord
 from megatron_alive.checkpoint.manifest import weight_checksums, write_manifest
-from megatron_alive.driver.standalone_play import check_episodes_path
 from megatron_alive.models.adapters import Lora
 from megatron_alive.models.architecture import read_architecture
+from megatron_alive.standalone.play import check_episodes_path
 
 FIXTURE = Path(__file__).parents[1] / "released" / "format_1"
 EPISODES = "run/episodes/step_000001.jsonl"

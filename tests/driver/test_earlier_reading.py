@@ -2,19 +2,22 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from megatron_alive import load_config
 from megatron_alive.base.json_files import encode_lines
-from megatron_alive.corpus.stream import open_corpus
-from megatron_alive.driver.earlier_reading import is_only_read_anew, open_runs_corpus
+from megatron_alive.config.keys import with_values
+from megatron_alive.driver.earlier_reading import is_only_read_anew
+from megatron_alive.driver.inputs import open_corpus
 from megatron_alive.evaluation.heldout import choose_masks
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import write_config
 from tests.corpus.test_chunking import token_starts
 
 CORPUS = Path("corpus.jsonl")
+TOKENIZER = SimpleNamespace(token_starts=token_starts)
 
 
 def name(number):
@@ -41,7 +44,7 @@ def begin(share):
     settings = "model.path=m", f"data.path={CORPUS}", "run.dir=run", "eval.heldout_documents=8"
     config, run = load_config(*settings, f"eval.heldout_share={share}"), RunFolder("run")
     write([{"question": record["question"], "answer": record["answer"]} for record in RECORDS])
-    corpus = open_corpus(config, token_starts)
+    corpus = open_corpus(config, TOKENIZER)
     answers = [{"group": task.document, "question": task.masked.query} for task in choose_masks(config, corpus)]
     run.answers_file(0, "heldout").parent.mkdir(parents=True)
     run.answers_file(0, "heldout").write_bytes(encode_lines(answers))
@@ -54,7 +57,7 @@ def begin(share):
 
 
 def goes_on(config):
-    return is_only_read_anew(open_runs_corpus(config, token_starts, False), config, RunFolder("run"))
+    return is_only_read_anew(open_corpus(config, TOKENIZER, RunFolder("run")), config.data, RunFolder("run"))
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +70,7 @@ def test_it_goes_on_and_never_trains_on_what_it_held_out(share):
     config, held_out = begin(share)
     assert goes_on(config)
     for _ in range(2):  # Resuming writes its config again.
-        corpus = open_runs_corpus(config, token_starts, False)
+        corpus = open_corpus(config, TOKENIZER, RunFolder("run"))
         assert all(old in piece.text for old, (piece,) in zip(held_out, corpus.held_out, strict=True))
         trained = " ".join(document.text for document in corpus.documents(0, 120))
         assert "stone pier" in trained and not any(question in trained for question in held_out)
@@ -76,7 +79,7 @@ def test_it_goes_on_and_never_trains_on_what_it_held_out(share):
 
 def test_a_file_that_was_written_since_or_is_read_by_other_settings_is_a_change():
     config, _ = begin(1)
-    assert not goes_on(config.changed("data", column="passage"))
+    assert not goes_on(with_values(config, {"data.column": "passage"}))
     CORPUS.write_text(CORPUS.read_text().replace("stone", "wooden"))
     assert not goes_on(config)
 

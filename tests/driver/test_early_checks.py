@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from megatron_alive import UserError
-from megatron_alive.driver.serve import _claiming_port
-from megatron_alive.launch.checks import checked_config
+from megatron_alive.launch.checks import checked_submission
 from megatron_alive.launch.cluster import parse_cluster
+from megatron_alive.standalone.serve import _claiming_port
 from tests.support.command import babble, free_port
 from tests.support.endpoint import chat_api, completion
 from tests.support.providers import EMPTY_ACCOUNTS, RATE_LIMITS
@@ -61,9 +61,9 @@ def test_a_launch_is_refused_with_an_empty_account_and_not_with_a_rate_limit(tin
         settings = *babble(tmp_path, tiny("qwen3")), f"run.dir={tmp_path / 'run'}", f"data.cache={tmp_path}"
         settings += f"teacher.url={api.url}", "teacher.model=m"
         with pytest.raises(UserError, match="nothing left to spend"):
-            checked_config(settings, cluster, dry_run=False)
+            checked_submission("training", settings, cluster)
         api.answer = lambda _: RATE_LIMITS["moonshot"]
-        checked_config(settings, cluster, dry_run=False)
+        checked_submission("training", settings, cluster)
     assert "Too many requests" in capsys.readouterr().err
 
 

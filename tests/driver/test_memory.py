@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from megatron_alive.actor.messages import Recomputation
+from megatron_alive.config.keys import with_values
 from megatron_alive.plan.recomputation import FILLED
 from tests.launch.test_slurm import slurm  # noqa: F401
 from tests.support import reference
@@ -49,7 +50,7 @@ def test_each_stage_keeps_what_it_measures_to_fit_whatever_the_estimate_says(tin
         for guesses in [(4, 4), (2, 0)]:
             monkeypatch.setattr(
                 "megatron_alive.driver.memory.choose_recomputation",
-                lambda _config, _model, stage, *_, guesses=guesses: Recomputation(guesses[stage], logits=False),
+                lambda *_, guesses=guesses: [Recomputation(layers, logits=False) for layers in guesses],
             )
             actor.memory.fit()
             assert [stage.layers for stage in actor.memory.recomputed] == [2, 1]
@@ -78,7 +79,7 @@ def test_a_rehearsal_changes_no_bit_of_the_steps_after_it(tiny, tmp_path, settin
     steps = reference.write_steps(tmp_path, [reference.make_samples(seed, documents=2) for seed in range(2)])
     for recompute in ("auto", True):
         config = actor_config(model, "model.dtype=bfloat16", "optimizer.lr=1e-2", *SHORT, *settings)
-        with ranks(config.changed("actor", recompute=recompute), simulated_gpu=True) as actor:
+        with ranks(with_values(config, {"actor.recompute": recompute}), simulated_gpu=True) as actor:
             train_steps(actor, steps, [1, 2])
             export(actor, tmp_path / str(recompute))
     assert_same_bits(tmp_path / "True", tmp_path / "auto")

@@ -17,6 +17,7 @@ import yaml
 from filelock import FileLock
 from safetensors.torch import save_file
 
+from megatron_alive.checkpoint.manifest import CHECKPOINT_FORMAT
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.policies import Policies
 from tests.support import reference
@@ -226,7 +227,7 @@ def test_a_later_format_is_refused_and_left_alone(replay):
     assert config["format_version"] == 2
     assert config["written_by"]["packages"]["megatron-core"] == "0.21.0"
     manifest = RUN / "checkpoints/step_000002/alive.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": CHECKPOINT_FORMAT + 1}))
     assert "Upgrade" in replay(status=2)
     assert saved() == [2]
 

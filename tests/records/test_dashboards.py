@@ -10,8 +10,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from megatron_alive import load_config
 from megatron_alive.records.batch import Batch
-from megatron_alive.records.folder import RunFolder
-from megatron_alive.records.lock import locked_run
+from megatron_alive.records.folder import RunFolder, locked_run
 from megatron_alive.records.recorder import Recorder, rewind
 from megatron_alive.records.saved_config import write_config
 
