@@ -121,12 +121,3 @@ def _token_starts(model: str) -> TokenStarts | None:
 def _rough_starts(text: str) -> Sequence[int]:
     """Guesses where tokens start: up to four ASCII characters make a token, and so does any other character."""
     return [found.start() for found in re.finditer(r"(?s)[\0-\x7f]{1,4}|.", text)]
-
-
-def document_lines(config):  # SHIM
-    return documents(config.data, config.selfplay.cuts_documents)
-
-
-def statistics(config):  # SHIM
-    c = config
-    return stats(c.data, c.selfplay.cuts_documents, c.model.path, c.run.seed, c.run.steps, c.selfplay.records_per_step)

@@ -24,7 +24,7 @@ from megatron_alive.corpus.record_forms import MATHS_PRESETS, PRESETS, RecordFor
 TEXT_BLOCK = 2**22
 
 
-def open_sources(data: DataConfig, legacy: bool = False) -> list["Source"]:
+def open_sources(data: DataConfig) -> list["Source"]:
     if not (data.sources or data.path or data.preset):
         raise UserError("data.path is not set. Give a file, folder, glob or hub dataset, or builtin:sample.")
     return [Source(config) for config in data.sources or [data]]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.seeds import derive_seed, permuted_index
-from megatron_alive.config.schema import Config, DataConfig
+from megatron_alive.config.schema import DataConfig
 from megatron_alive.corpus.chunking import TokenStarts, chunk_spans, is_scrap, pieces, without_scraps
 from megatron_alive.corpus.document import Document
 from megatron_alive.corpus.index import PIECE_CHARACTERS, Index, usual_cache
@@ -38,7 +38,6 @@ class Corpus:
         token_starts: TokenStarts | None,
         seed: int,
         held_out: int = 0,
-        legacy_order: bool = False,
         held_out_share: float = 1.0,
     ) -> None:
         """Indexes the sources, and sets `held_out` documents aside for evaluation, up to `held_out_share` of each.
@@ -207,12 +206,6 @@ class Corpus:
                 piece = replace(piece, text="\n".join([piece.text, *rest]))
             chunks += [(mark, chunk) for chunk in self.chunks(piece)]
         return chunks
-
-
-def open_corpus(config: Config, token_starts: TokenStarts | None, legacy_order: bool = False) -> Corpus:
-    """Returns a run's corpus, with its held-out documents set aside."""
-    held_out, share = config.eval.heldout_documents, config.eval.heldout_share
-    return Corpus(config.data, token_starts, config.run.seed, held_out, legacy_order, share)
 
 
 def mark_of(piece: Document) -> Mark:

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from megatron_alive.base.intervals import in_words
 from megatron_alive.config.credentials import NOT_SHOWN, holds_secret
-from megatron_alive.config.recipes import PROVENANCE_KEYS, flatten
-from megatron_alive.config.schema import Config
+from megatron_alive.config.keys import DEFAULTS
+from megatron_alive.config.recipes import PROVENANCE_KEYS
 from megatron_alive.report.charts import eval_set_title
 from megatron_alive.report.reading import Parent, Run
 
@@ -57,12 +57,12 @@ def _parent_in_words(parent: Parent, runs: Sequence[Run]) -> str:
 
 def differing_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Returns each setting in which the runs differ, with its value in each run as text."""
-    defaults = flatten(Config().model_dump(mode="json"))  # for settings that are newer than a run
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     compared = [key for key in keys if key != "run.dir" and not key.startswith(PROVENANCE_KEYS)]
     table = {}
     for key in [*compared, *PROVENANCE]:
-        values = [run.settings.get(key, defaults.get(key)) for run in runs if run.settings]
+        # The default stands for a setting that is newer than a run.
+        values = [run.settings.get(key, DEFAULTS.get(key)) for run in runs if run.settings]
         if any(value != values[0] for value in values):
             texts = iter(_without_shared_start([_setting_text(key, value) for value in values]))
             table[PROVENANCE.get(key, key)] = [next(texts) if run.settings else "unknown" for run in runs]

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron_alive import load_config
 from megatron_alive.checkpoint import manifest
 from megatron_alive.checkpoint.convert import to_megatron
 from megatron_alive.checkpoint.fingerprint import checked_weight_files, model_fingerprint
@@ -18,12 +17,12 @@ from megatron_alive.checkpoint.manifest import (
     weight_checksums,
     write_manifest,
 )
-from megatron_alive.driver.eval_model import open_local_model
-from megatron_alive.driver.policies import Policies
+from megatron_alive.config.schema import CheckpointConfig
+from megatron_alive.driver.policies import Policies, Policy
 from megatron_alive.driver.resuming import resume
-from megatron_alive.driver.turns import NoTurns
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.records.folder import RunFolder, step_name
+from megatron_alive.standalone.serving import open_local_model
 
 RELEASED = Path(__file__).parents[1] / "released"
 
@@ -83,8 +82,9 @@ def resumed_step(checkpoint, change, has_own_checksum):
         saved["format_version"] = 1
     (folder / "alive.json").write_text(json.dumps(saved).replace(*change, 1))
     ranks = SimpleNamespace(checksums=weight_checksums, load=lambda *_: None, has_sound_weights=lambda: True)
-    policies = [SimpleNamespace(name="", actor=SimpleNamespace(ranks=ranks))]
-    return resume(load_config("model.path=m"), run, Policies(policies, NoTurns(policies))).progress.step
+    ranks.settings = SimpleNamespace(lora=None, freeze_router=False)
+    policy = Policy(SimpleNamespace(model=SimpleNamespace(name="")), SimpleNamespace(ranks=ranks), None)
+    return resume(run, Policies([policy]), CheckpointConfig(), 0, False).progress.step
 
 
 @pytest.mark.parametrize("has_own_checksum", [True, False])

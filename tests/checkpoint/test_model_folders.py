@@ -20,12 +20,11 @@ from megatron_alive.checkpoint.hf_index import has_usual_names
 from megatron_alive.config.schema import CheckpointConfig, PromptsConfig
 from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.standalone_eval import open_inputs
-from megatron_alive.driver.turns import NoTurns
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import locate_model
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.standalone.evaluate import open_inputs
 from megatron_alive.text.tokenizer import Tokenizer
 from tests.support.models import CHAT_TEMPLATE, edit_config, save_tokenizer, stored_tensors
 
@@ -129,7 +128,7 @@ def export(model, style):
     prompts = Prompts(PromptsConfig(style=style), Tokenizer(model))
     inputs = SimpleNamespace(prompts=prompts, lora_record=None, assets=model)
     policy = SimpleNamespace(name="", actor=SimpleNamespace(ranks=ranks), inputs=inputs)
-    Checkpoints(CheckpointConfig(), RunFolder("run"), Policies([policy], NoTurns([policy])), None, 0).export(1)
+    Checkpoints(CheckpointConfig(), RunFolder("run"), Policies([policy]), None, 0).export(1)
     return Path("run/hf")
 
 

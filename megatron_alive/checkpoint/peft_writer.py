@@ -1,1 +1,0 @@
-from megatron_alive.checkpoint.hf_writer import write_peft  # noqa: F401
