@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup setup-gpu quickstart test test-quick test-extended test-gpu bench lint docs lock
+.PHONY: setup setup-gpu quickstart test test-covered test-quick test-extended test-gpu bench lint docs lock
 
 setup: $(READY)
 
@@ -16,25 +16,30 @@ setup-gpu:
 quickstart: setup
 	$(BIN)/alive train equations
 
-# Two workers of one thread each: most of the time goes on starting processes, which threads do not hasten.
+# One thread each: most of the time goes on starting processes, which threads do not hasten.
 # Without bytecode, each of those processes would compile the package again.
-TEST_ENVIRONMENT := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
-# xdist would leave the files with the fewest tests to the end, and those take the longest.
-WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
-PYTEST := $(TEST_ENVIRONMENT) $(BIN)/pytest $(WORKERS)
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
+# A file's tests share servers, so it stays on one worker. tests/conftest.py puts the longest first.
+BY_FILE := --dist loadfile --no-loadscope-reorder
+BRANCHES := $(CURDIR)/.coverage/branches
 
-# The tests of the GPU's branches run first, and must cover the modules that pyproject.toml lists.
-test: lint
+# Lint uses one core, so it runs beside the tests.
+test: setup
+	$(MAKE) --no-print-directory --jobs 2 --keep-going lint test-covered
+
+# Three workers keep two cores busy while a test waits for Slurm or for a time limit.
+# The tests must take every branch of the modules that pyproject.toml lists.
+test-covered: setup
 	rm -rf .coverage && mkdir .coverage
-	$(TEST_ENVIRONMENT) COVERAGE_FILE=$(CURDIR)/.coverage/data $(BIN)/coverage run -m pytest $(WORKERS) -m gpu_path
-	$(BIN)/coverage combine --quiet && $(BIN)/coverage report
-	$(PYTEST) -m "not gpu_path and not extended"
+	BRANCHES_FILE=$(BRANCHES) $(PYTEST) -n 3 $(BY_FILE) -m "not extended"
+	$(BIN)/python -m tests.support.branches $(BRANCHES)
+	$(BIN)/coverage report
 
 test-extended: setup
-	$(TEST_ENVIRONMENT) $(BIN)/pytest -n 2 --maxschedchunk 1 -m extended
+	$(PYTEST) -n 2 --maxschedchunk 1 -m extended
 
 test-quick: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 $(BY_FILE) -m "not slow"
 
 # Where there is no .venv, but a Python that has Megatron-Core, as in the container image, the
 # next two targets install nothing. They run from this checkout, and skip what needs a package that is missing.

@@ -1,9 +1,13 @@
+import gc
 import os
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.support.branches import sitecustomize as branches
+from tests.support.vllm_fork import forking_python
 
 with suppress(ModuleNotFoundError):  # `make test-gpu` does without it.
     from hypothesis import settings
@@ -19,6 +23,36 @@ LONGEST_FILES = ("test_model_recipes.py", "test_slurm.py", "test_live.py", "test
 def pytest_collection_modifyitems(items):
     """Starts the longest files first, so that the workers end together."""
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would visit all of torch and transformers
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Has the programs that a `gpu_path` test starts note their branches, as this process and forked ranks do."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if item.get_closest_marker("gpu_path") and "BRANCHES_FILE" in os.environ:
+            monkeypatch.setenv("PYTHONPATH", str(Path(branches.__file__).parent), prepend=os.pathsep)
+        return (yield)
+
+
+@pytest.fixture(scope="session")
+def vllm_python():
+    with forking_python() as python:
+        yield str(python)
+
+
+@pytest.fixture(scope="module")
+def forked_servers(vllm_python):
+    """Without a GPU, servers are forked after one import. A test that signals a server's processes must do without."""
+    from megatron_alive.process.machine import visible_gpus
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if not visible_gpus() and "ALIVE_VLLM_PYTHON" not in os.environ:
+            monkeypatch.setenv("ALIVE_VLLM_PYTHON", vllm_python)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -73,9 +107,10 @@ def replay(alive, monkeypatch, tmp_path, tiny):
     from megatron_alive.process.placement import local_placement as real_placement
     from tests.support import ranks, reference
 
-    def local_placement(config, gpus):
-        ranks.skip_without_gpus_for(config)
-        return real_placement(config, gpus)
+    def local_placement(models, rollout, gpus):
+        if 0 < ranks.GPUS < models[0].ranks:
+            pytest.skip(f"needs {models[0].ranks} GPUs")
+        return real_placement(models, rollout, gpus)
 
     ranks.fork_the_drivers_ranks(monkeypatch, lambda: train.simulated_gpu)
     monkeypatch.setattr("megatron_alive.driver.train.local_placement", local_placement)
@@ -93,13 +128,3 @@ def replay(alive, monkeypatch, tmp_path, tiny):
 
     train.simulated_gpu = False
     return train
-
-
-@pytest.fixture(scope="session", autouse=True)
-def servers_without_coverage():
-    """None of the measured modules needs a server to be covered, and tracing one doubles its start."""
-    from megatron_alive.rollout.command import QUIET
-
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setitem(QUIET, "COVERAGE_PROCESS_CONFIG", "")
-        yield

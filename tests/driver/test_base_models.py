@@ -6,9 +6,9 @@ import pytest
 
 from megatron_alive import load_config
 from megatron_alive.driver.preflight import quick_checks, settled
-from megatron_alive.driver.standalone_eval import open_inputs
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import as_it_began, find_changes, write_config
+from megatron_alive.standalone.evaluate import open_inputs
 from megatron_alive.text import default_prompts
 
 BASE = load_config("base-prompts", "model.path=m").prompts

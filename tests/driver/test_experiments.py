@@ -19,12 +19,12 @@ from megatron_alive.base.errors import Interrupted, ServerError, ServersLost
 from megatron_alive.base.key import authorization, run_key
 from megatron_alive.base.terminal import printable
 from megatron_alive.config.recipes import conf_folder
-from megatron_alive.driver import standalone_eval
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.rollouts import Rollouts
 from megatron_alive.rollout.client import Client
-from megatron_alive.rollout.holding import ServerHolds
+from megatron_alive.rollout.servers import ServerHolds
+from megatron_alive.standalone import evaluate
 from tests.support import reference
 from tests.support.command import Command, babble, free_port, read_lines, wait_for
 from tests.support.endpoint import chat_api, completion
@@ -584,12 +584,13 @@ def test_a_running_server_is_scored_and_the_scoring_resumes(alive, servers, sums
 @pytest.fixture
 def score(alive, servers, monkeypatch):
     """`alive eval`, with the running policy server in place of each one that it would start."""
-    serving = standalone_eval._serving
-    monkeypatch.setattr(
-        standalone_eval,
-        "_serving",
-        lambda config, model, *rest: serving(config, replace(model, urls=(servers.policy,)), *rest),
-    )
+    real_serving = evaluate.serving
+
+    def serving(config, models, *rest):
+        running = {"servers": 0, "given_urls": (servers.policy,)}
+        return real_serving(config, [replace(own, model=replace(own.model, **running)) for own in models], *rest)
+
+    monkeypatch.setattr(evaluate, "serving", serving)
 
     def run(*arguments, status=0):
         found, output, errors = alive("eval", *arguments)

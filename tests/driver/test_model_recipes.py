@@ -4,18 +4,20 @@ Only the model, the sizes and the kernels are overridden. The headline recipe al
 """
 
 import json
+import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from megatron_alive import load_config
 from megatron_alive.config.benchmarks import TABLE_1
-from tests.evaluation.test_scoring import ROWS, SHARED, write_rows
+from tests.evaluation.test_scoring import ROWS, write_rows
 from tests.support.command import ALIVE, read_lines, run_command
 from tests.support.configs import GPU_RECIPES, MODELS
 from tests.support.models import largest_difference, load_model, save_player
 from tests.support.ranks import fork_the_drivers_ranks
+
+pytestmark = pytest.mark.usefixtures("forked_servers")
 
 HEADLINE = "qwen3-30b-a3b-base"
 # With the sizes that each takes here. Between them they keep every kind of parallelism, at 2.
@@ -44,7 +46,6 @@ def paths(config):
         "several updates": config.objective.updates_per_step > 1,
         "style": config.prompts.style,
         "thinking": config.prompts.thinking,
-        "shared GPUs": rollout.shared_gpus,
         "colocated": rollout.colocate,
         "lagging": rollout.max_staleness > 0,
         "offload": config.optimizer.offload,
@@ -68,14 +69,19 @@ def alive_with_1024_files(folder, *arguments):
     return run_command(folder, "-c", 'ulimit -n 1024 && exec "$@"', "sh", ALIVE, *arguments, program="sh")
 
 
-def train_and_resume(alive, folder, recipe, *settings):
+def fixed_texts(prompts):
+    """Each becomes one token. Any other token is a byte, and attention over thousands of those would take minutes."""
+    roles = prompts.constructor, prompts.solver, prompts.reviewer
+    texts = [text for role in (*roles, prompts.fcp) for text in re.split(r"\{\w+\}", role.template)]
+    texts += [text for role in roles for example in role.examples for text in (example.reply, *example.fields.values())]
+    return sorted({text.strip() for text in texts if len(text.strip()) > 30})
+
+
+def train_and_resume(alive, folder, recipe, *settings, **sizes):
     """Two steps, with a benchmark before and after. Returns the run's folder and its metrics."""
     config = load_config(recipe)
     family = MODELS[config.model.path][0]["model_type"]
-    # Any other token is a byte, which would make the examples four times as long as they are for a real model.
-    roles = config.prompts.constructor, config.prompts.solver, config.prompts.reviewer
-    examples = [example.reply for role in roles for example in role.examples]
-    model = save_player(folder / "model", family, config.prompts.style != "plain", long_tokens=examples)
+    model = save_player(folder / "model", family, config.prompts.style != "plain", fixed_texts(config.prompts), **sizes)
     sums = write_rows(folder / "sums.jsonl", [{"question": f"{n} - {n - 1}?", "answer": "1"} for n in range(16)])
     command = ["train", recipe, "model.path=model", "actor.kernels=auto", "rollout.cpu_cache_gb=1", *SMALLER[recipe]]
     command += ["eval.benchmarks=[gsm8k]", f"eval.data={{gsm8k: {sums}}}", "eval.max_tokens=32"]
@@ -101,9 +107,9 @@ def train_and_resume(alive, folder, recipe, *settings):
     return run, metrics
 
 
-def score_table_1(alive, folder, run, files):
+def score_table_1(alive, folder, run):
     """Against the model that it started from. Returns the outputs."""
-    data = [f"--data={name}={files[name]}" for name in TABLE_1]
+    data = [f"--data={name}={write_rows(folder / f'{name}.jsonl', [ROWS[name][0]] * 8)}" for name in TABLE_1]
     sizes = "eval.limit=8", "eval.samples=2", "eval.max_tokens=64", "rollout.cpu_cache_gb=1"
     output = alive("eval", run, "table1", "--base", "model", "--out", "scores", *data, *sizes)
     results = json.loads((folder / "scores/results.json").read_text())["results"]
@@ -113,24 +119,25 @@ def score_table_1(alive, folder, run, files):
     return [answer["output"] for path in folder.glob("scores/*/*.jsonl") for answer in read_lines(path)]
 
 
-def model_written_benchmarks(folder):
-    rows = {
-        "gsm8k": {"question": "2 - 1?", "answer": "1"},
-        "math500": {"problem": "2 - 1?", "answer": "1"},
-        "mmlu-pro": {"question": "Which?", "options": ["x", "y"], "answer": "A"},
-        "bbeh": {"input": "2 - 1?", "target": "1"},
-        **{name: ROWS[name][0] for name in ("aime24", "supergpqa")},
-    }
-    return {name: write_rows(folder / f"{name}.jsonl", [row] * 4) for name, row in rows.items()}
+def write_articles(path):
+    """In the form of Wikipedia's: a title, and paragraphs that together are several documents long.
+
+    Every sentence has both words that the model hides, so all its tasks are valid.
+    """
+
+    def paragraph(year):
+        return " ".join(f"In {year} the tide — {height} m of water — rose again." for height in range(3))
+
+    texts = ["\n\n".join(map(paragraph, range(first, first + 4))) for first in range(1800, 1900, 4)]
+    return write_rows(path, [{"title": f"Flood {number}", "text": text} for number, text in enumerate(texts)])
 
 
 @pytest.mark.slow
-def test_the_headline_run_at_1024_solutions_a_step_and_its_table_1(shared_data, tmp_path):
-    # At this length, every document of step 1 has both words that the model hides, so all its tasks are valid.
-    corpus = f"data.path={shared_data / 'wikipedia/articles.jsonl'}", "data.max_tokens=448"
-    corpus += ("eval.heldout_documents=0",)  # which would change that step's documents
+def test_the_headline_run_at_1024_solutions_a_step_and_its_table_1(tmp_path):
+    corpus = f"data.path={write_articles(tmp_path / 'articles.jsonl')}", "data.max_tokens=64"
+    corpus += ("eval.heldout_documents=0",)  # The other recipes score theirs.
     alive = partial(alive_with_1024_files, tmp_path)
-    run, metrics = train_and_resume(alive, tmp_path, HEADLINE, *corpus)
+    run, metrics = train_and_resume(alive, tmp_path, HEADLINE, *corpus, num_attention_heads=2, num_key_value_heads=1)
     solutions = [
         sum(len(task["solutions"]) for episode in read_lines(path) for task in episode["tasks"])
         for path in run.glob("episodes/*")
@@ -138,18 +145,15 @@ def test_the_headline_run_at_1024_solutions_a_step_and_its_table_1(shared_data, 
     assert max(solutions) == 1024
     assert all("clipped/update_4" in line for line in metrics)
 
-    real = {name: shared_data / f"{file}.jsonl" for name, (file, *_) in SHARED.items()}
-    outputs = score_table_1(alive, tmp_path, run, model_written_benchmarks(tmp_path) | real)
+    outputs = score_table_1(alive, tmp_path, run)
     # The last of a base model's six stop texts, which the server is not told.
     stopped = [output for output in outputs if "\nUser:" in output]
     assert stopped and all(output.index("\nUser:") == len(output) - len("\nUser:") for output in stopped)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", SMALLER)
+@pytest.mark.parametrize("recipe", [recipe for recipe in SMALLER if recipe != HEADLINE])
 def test_a_recipe_trains_and_resumes(alive, tmp_path, monkeypatch, recipe):
-    if recipe == HEADLINE and (Path(__file__).parents[3] / "shared" / "data").is_dir():
-        pytest.skip("the test above runs it at its full size")
     fork_the_drivers_ranks(monkeypatch)
     monkeypatch.chdir(tmp_path)
 
@@ -165,6 +169,6 @@ def test_a_recipe_trains_and_resumes(alive, tmp_path, monkeypatch, recipe):
     scores = [score for score in read_lines(run / "evaluations.jsonl") if score["name"] == "heldout"]
     assert len(scores) == 3 and 0 < scores[0]["questions"] <= 4 * 4  # A tenth of the 48 documents is held out.
     assert load_model(run / "best").num_parameters() == load_model(run / "hf").num_parameters()
-    if recipe in (HEADLINE, "qwen3-30b-a3b-instruct-80gb"):  # Only the prompts' style changes how a model is scored.
-        outputs = score_table_1(succeeding, tmp_path, run, model_written_benchmarks(tmp_path))
+    if recipe == "qwen3-30b-a3b-instruct-80gb":  # Only the prompts' style changes how a model is scored.
+        outputs = score_table_1(succeeding, tmp_path, run)
         assert any("\\boxed{1}" in output for output in outputs)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from filelock import FileLock
 
-from megatron_alive.base.cache import cache_folder
+from megatron_alive.base.disk import cache_folder
 
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 APPTAINER_VERSION = "1.4.5"
