@@ -1,5 +1,5 @@
 # The trainer uses this image's torch, Transformer Engine and Apex. vLLM pins a torch of its own, for which those
-# were not built, so it gets a separate environment. See docs/hardware.md for what has and has not been run.
+# were not built, so it gets a separate environment. See docs/reference/results.md for what has and has not been run.
 ARG BASE=nvcr.io/nvidia/pytorch:26.09-py3
 FROM ${BASE}
 

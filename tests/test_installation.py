@@ -186,11 +186,15 @@ def test_the_servers_python_drops_only_the_images_own_libraries(tmp_path, given,
     assert json.loads(output) == [kept, "a: *", ""]
 
 
-@pytest.mark.slow
-@pytest.mark.extended
-def test_the_scripts_pass_shellcheck():
+def test_every_shell_file_passes_shellcheck():
     install_programs({"shellcheck": "shellcheck"})
-    subprocess.run(["shellcheck", *ROOT.glob("tools/*.sh")], check=True)
+    listed = subprocess.check_output(
+        ["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT, text=True
+    )
+    files = [ROOT / name for name in listed.splitlines() if (ROOT / name).is_file()]
+    scripts = [file for file in files if file.suffix == ".sh" or re.match(rb"#!.*\b(ba)?sh\n", file.read_bytes())]
+    assert ROOT / "megatron_alive/launch/shell/setup.sh" in scripts
+    subprocess.run(["shellcheck", *scripts], check=True)
 
 
 def make_base_image(machine, base):

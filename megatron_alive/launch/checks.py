@@ -1,136 +1,116 @@
-"""Checks a run before it is submitted, and fetches what its job, which runs offline, will need."""
+"""Checks a job before it is submitted, and fetches what it will need, since it runs offline."""
 
 import os
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
+
+from huggingface_hub.constants import HF_HOME
 
 from megatron_alive.base.errors import ServerError, UserError, collecting
 from megatron_alive.base.stop import Stop
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.fingerprint import checked_weight_files
-from megatron_alive.config.benchmarks import names_heldout
-from megatron_alive.config.recipes import read_config
-from megatron_alive.config.schema import Config
+from megatron_alive.config.benchmarks import chosen_benchmarks, names_heldout
+from megatron_alive.config.keys import with_values
+from megatron_alive.config.recipes import read_config, warn_of_unused
+from megatron_alive.config.rules import endpoint_problems
+from megatron_alive.config.schema import Config, DataConfig, EvalConfig, RolloutConfig
+from megatron_alive.config.variants import resolve
+from megatron_alive.corpus.files import hub_name
 from megatron_alive.corpus.index import copy_index, usual_cache
+from megatron_alive.corpus.source import open_sources
 from megatron_alive.driver.inputs import Inputs
-from megatron_alive.driver.modes import choose_mode
 from megatron_alive.driver.preflight import quick_checks, settled
-from megatron_alive.driver.probing import probe_endpoint
-from megatron_alive.driver.standalone_eval import check_what_is_here, open_inputs
+from megatron_alive.driver.selfplay_source import probe_endpoint
 from megatron_alive.evaluation.folder import BASE, MODEL
 from megatron_alive.evaluation.opening import open_benchmark
-from megatron_alive.launch.cluster import Cluster, filling_a_node
-from megatron_alive.launch.paths import (
-    is_seen,
-    missing_plugins,
-    relative_paths,
-    unmounted_paths,
-    with_absolute_paths,
-    writable,
-)
-from megatron_alive.launch.submission import Submission
-from megatron_alive.plan.estimate import make_plan
+from megatron_alive.launch.cluster import Cluster
+from megatron_alive.launch.paths import disk_paths, is_seen, missing_plugins, unmounted_paths, with_absolute_paths
+from megatron_alive.launch.submission import Kind, Submission
+from megatron_alive.plan.estimate import checked_run
 from megatron_alive.plan.shipped_models import planned_architecture
 from megatron_alive.process.machine import visible_gpus
-from megatron_alive.records.folder import CORPUS_CACHE, RunFolder
+from megatron_alive.records.folder import CORPUS_CACHE
 from megatron_alive.rollout import cpu_kernels
+from megatron_alive.standalone.evaluate import check_what_is_here, open_inputs
+
+SMOKE_SIGNAL_SECONDS = 60  # enough to give the verdict so far, and to delete the weights
 
 
-def checked_config(settings: Sequence[str], cluster: Cluster, dry_run: bool, evaluates: bool = False) -> Config:
-    """Checks the settings, and returns the config as the job will need it.
+def checked_submission(kind: Kind, settings: Sequence[str], cluster: Cluster, dry_run: bool = False) -> Submission:
+    """Checks the settings, and returns them as the job will need them.
 
     Over SSH, and for a dry run, the model and the corpus need not be within reach.
     """
     config, problems = read_config(settings)
-    if not evaluates:
+    if kind != "evaluation":
+        if not problems:
+            warn_of_unused(config, settings)
         config = settled(config)
-    if cluster.executor == "slurm":
+    elif not cluster.is_local and (config.eval.base or not config.rollout.urls):
+        config = with_values(config, {"rollout.servers": _servers_of_an_evaluation(config.rollout, cluster.slots)})
+    if not cluster.is_local:
         with collecting(problems):
-            if evaluates:
-                config = filling_a_node(config, cluster)
-            Submission(config, cluster, smoke=False, evaluates=evaluates).nodes()  # Raises if the layout does not fit.
+            _ = Submission(kind, config, cluster).placement  # Raises if the layout does not suit the nodes.
+    if kind == "smoke test" and config.teacher.stage != "live":
+        problems.append("--smoke rehearses live steps. Leave out teacher.stage, or set teacher.warmup_steps=0.")
     if cluster.ssh.host:
-        problems += relative_paths(config)
+        for key, path in disk_paths(config).items():
+            if not path.startswith("/"):
+                problems.append(f"{key} is {path!r}, but over SSH it must be an absolute path on the cluster.")
     else:
         config = with_absolute_paths(config)
-        if cluster.executor == "slurm":
-            problems += _missing_image(cluster)
+        problems += _missing_image(cluster)
 
-    is_in_reach = not (cluster.ssh.host or dry_run)
-    if not is_in_reach:
-        problems += missing_plugins(config)
-    if evaluates:
-        config = _with_fetched_eval_models(config, cluster, problems, is_in_reach)
-    elif is_in_reach:
-        inputs = quick_checks(config, problems)
-        _warn_if_too_large(config, cluster)
-        if cluster.executor == "slurm":
-            config = _with_fetched_models(inputs, cluster)
+    if cluster.ssh.host or dry_run:
+        _check_out_of_reach(kind, config, cluster, problems)
     else:
-        _check_settings(config, cluster, problems)
-
+        config = _fetched(kind, config, cluster, problems)
     if cluster.container_image:
-        config = _prepared_for_container(config, cluster, dry_run, evaluates)
-    return config
+        config = _prepared_for_container(kind, config, cluster, dry_run)
+    if kind == "smoke test":
+        config = with_values(config, {"run.dir": f"{config.run.dir}-smoke-{secrets.token_hex(4)}"})
+        cluster = cluster.model_copy(update={"time": cluster.smoke_time, "signal_seconds": SMOKE_SIGNAL_SECONDS})
+
+    submission = Submission(kind, config, cluster)
+    has_gpus = visible_gpus() if cluster.is_local else cluster.gpus_per_node
+    if has_gpus and submission.plan:  # Only a warning: it is an estimate, and plan.gpu need not be the cluster's GPU.
+        hardware = f"the {config.plan.gpu} that plan.gpu names" if config.plan.gpu else "its nodes"
+        for shortfall in submission.plan.shortfalls:
+            warn(f"By `alive plan`, this run does not fit {hardware}. {shortfall}")
+    return submission
+
+
+def _servers_of_an_evaluation(rollout: RolloutConfig, slots: int) -> int:
+    """Returns as many as a node has room for, unless the settings ask for fewer."""
+    room = max(1, slots // rollout.tensor)
+    return min(rollout.servers, room) if "servers" in rollout.model_fields_set else room
 
 
 def _missing_image(cluster: Cluster) -> list[str]:
     """An image on a file system that this machine lacks altogether may be on the nodes, and gets only a warning."""
     image = cluster.container_image
     is_file = image.startswith(("/", "./", "../", "~")) or image.endswith((".sqsh", ".squashfs", ".sif"))
-    if not image or "://" in image or not (is_file or cluster.uses_apptainer):
+    if "://" in image or not (is_file or cluster.uses_apptainer):
         return []
-    path = Path(image).expanduser().absolute()
-    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises where a folder may not be read)
+    if os.path.exists(cluster.image):  # noqa: PTH110 (Path.exists raises where a folder may not be read)
         return []
-    problem = f"container_image is {image!r}, which does not exist here. docs/slurm.md says how to build it."
-    if Path(*path.parts[:2]).exists():
+    problem = f"container_image is {image!r}, which does not exist here. docs/scale/launching.md says how to build it."
+    if Path(*Path(cluster.image).parts[:2]).exists():
         return [problem]
     warn(problem)
     return []
 
 
-def _prepared_for_container(config: Config, cluster: Cluster, dry_run: bool, evaluates: bool) -> Config:
-    """Checks that the container will see every path, and gives the corpus's index a folder that is mounted."""
-    reads_corpus = not evaluates or names_heldout(config.eval)
-    needs_index_folder = reads_corpus and not config.data.cache
-    if needs_index_folder:
-        config = config.changed("data", cache=_index_folder(config.run.dir, cluster))
-    unmounted = unmounted_paths(config, cluster.mounts, is_local=not cluster.ssh.host)
-    if unmounted and not dry_run:
-        raise UserError(*unmounted)
-    for problem in unmounted:
-        warn(problem)
-    if needs_index_folder and cluster.ssh.host:
-        warn(
-            "data.cache is not set, so the job will read the whole corpus again while it holds its GPUs. Set it "
-            "to a mounted folder, here and for `alive prepare` on the cluster."
-        )
-    elif needs_index_folder and not dry_run:
-        for source in choose_mode(config).corpus_sources():
-            copy_index(source, usual_cache(), Path(config.data.cache))
-    return config
-
-
-def _index_folder(run_dir: str, cluster: Cluster) -> str:
-    """Returns the usual cache only if it is mounted, since a container's own home folder may not outlast it."""
-    if not cluster.ssh.host and is_seen(str(usual_cache()), writable(cluster.mounts)):
-        return str(usual_cache())
-    return f"{run_dir}/{CORPUS_CACHE}"
-
-
-def _warn_if_too_large(config: Config, cluster: Cluster) -> None:
-    """Warns and does not raise, since `plan.gpu` need not be the cluster's GPU, and the plan is an estimate."""
-    gpus = cluster.gpus_per_node if cluster.executor == "slurm" else len(visible_gpus())
-    if gpus:
-        hardware = f"the {config.plan.gpu} that plan.gpu names" if config.plan.gpu else "its nodes"
-        for shortfall in make_plan(config).shortfalls:
-            warn(f"By `alive plan`, this run does not fit {hardware}. {shortfall}")
-
-
-def _check_settings(config: Config, cluster: Cluster, problems: list[str]) -> None:
-    """Checks what it can without the weights or the corpus."""
-    problems = [*problems, *choose_mode(config).endpoint_problems()]
+def _check_out_of_reach(kind: Kind, config: Config, cluster: Cluster, problems: list[str]) -> None:
+    """Checks what it can without the weights or the corpus, and raises with that and the `problems` so far."""
+    run = resolve(config)
+    problems = problems + missing_plugins(run)
+    if kind == "evaluation":
+        check_what_is_here(config, problems, shares_files=not cluster.ssh.host)
+        return
+    problems += endpoint_problems(run.endpoints())
     try:
         planned_architecture(config.model.path)
     except UserError:
@@ -138,52 +118,79 @@ def _check_settings(config: Config, cluster: Cluster, problems: list[str]) -> No
             raise UserError(*problems) from None
         warn(f"{config.model.path} is out of reach here, so the layout and lengths are not checked yet.")
     else:
-        make_plan(config, problems)
-        _warn_if_too_large(config, cluster)
+        checked_run(config, problems)
 
 
-def _with_fetched_models(inputs: Inputs, cluster: Cluster) -> Config:
-    """Fetches what the offline job will read, and returns the config with each model's name replaced by its folder."""
-    config = inputs.config
+def _fetched(kind: Kind, config: Config, cluster: Cluster, problems: list[str]) -> Config:
+    """Checks and fetches the inputs. Returns the config with each model's name replaced by its folder."""
+    if kind == "evaluation":
+        models = open_inputs(config, problems).models
+        base = str(models[BASE].folder) if config.eval.base else ""
+        config = with_values(config, {"model.path": str(models[MODEL].folder), "eval.base": base})
+    elif cluster.is_local:  # Such a job is not offline.
+        quick_checks(config, problems)
+    else:
+        config = _fetched_for_training(quick_checks(config, problems), has_setup=bool(cluster.setup))
+    on_cpus = not (cluster.is_local or cluster.gpus_per_node or cluster.container_image)
+    if config.generates and on_cpus and not cpu_kernels.has_own_kernels():
+        cpu_kernels.ensure_library()
+    return config
+
+
+def _fetched_for_training(inputs: Inputs, has_setup: bool) -> Config:
+    config, run = inputs.config, inputs.resolved
     for opened in inputs.models:
         try:
             checked_weight_files(opened.folder, opened.architecture)
         except UserError as error:
-            if Path(opened.model.config.model.path).exists():
+            if Path(opened.model.path).exists():
                 raise
             raise UserError(*error.problems, "Jobs run offline: run `alive prepare` first.") from None
-        config = config.changed(opened.model.path_key, path=str(opened.folder))
     # Reading these fetches any that are on the hub and not here yet.
-    mode = choose_mode(config)
-    for source in mode.corpus_sources():
+    for source in open_sources(config.data) if config.reads_corpus else []:
         source.stamp()
-    for name in mode.benchmarks():
+    for name in run.benchmarks:
         open_benchmark(name, config.eval)
-    for name, endpoint in mode.endpoints(RunFolder(config.run.dir).saved_step()).items():
-        if cluster.setup and endpoint.key_source and endpoint.key_source not in os.environ:
+    for name, endpoint in run.endpoints(inputs.folder.saved_step()).items():
+        if has_setup and endpoint.key_source and endpoint.key_source not in os.environ:
             warn(f"The {name} is not tried before the job: {endpoint.key_source} is unset here, and setup may set it.")
             continue
         try:
             probe_endpoint(name, endpoint.model_copy(update={"patience_seconds": 0}), Stop())
         except ServerError as error:  # The nodes may reach what this machine does not.
             warn(str(error))
-    _build_kernels(config, cluster)
+    return with_values(config, {f"{opened.model.path_key}.path": str(opened.folder) for opened in inputs.models})
+
+
+def _prepared_for_container(kind: Kind, config: Config, cluster: Cluster, dry_run: bool) -> Config:
+    """Checks that the container will see every path, and gives the corpus's index a folder that is mounted."""
+    is_here = not cluster.ssh.host
+    needs_index_folder = not config.data.cache and (kind != "evaluation" or names_heldout(config.eval))
+    if needs_index_folder:  # A container's own home folder may not outlast it.
+        keeps_usual = is_here and is_seen(str(usual_cache()), cluster.mounts, to_write=True)
+        cache = usual_cache() if keeps_usual else Path(config.run.dir, CORPUS_CACHE)
+        config = with_values(config, {"data.cache": str(cache)})
+    paths = {"run.dir": config.run.dir} | disk_paths(config)
+    if is_here and _reads_from_hub(config.data, config.eval):
+        paths["HF_HOME"] = HF_HOME
+    unmounted = list(unmounted_paths(paths, cluster.mounts))
+    if unmounted and not dry_run:
+        raise UserError(*unmounted)
+    for problem in unmounted:
+        warn(problem)
+    if needs_index_folder and not is_here:
+        warn(
+            "data.cache is not set, so the job will read the whole corpus again while it holds its GPUs. Set it "
+            "to a mounted folder, here and for `alive prepare` on the cluster."
+        )
+    elif needs_index_folder and config.reads_corpus and not dry_run:
+        for source in open_sources(config.data):
+            copy_index(source, usual_cache(), Path(config.data.cache))
     return config
 
 
-def _with_fetched_eval_models(config: Config, cluster: Cluster, problems: list[str], is_in_reach: bool) -> Config:
-    """Does the same for an evaluation. If its models are out of reach, it checks what it can without them."""
-    if is_in_reach:
-        models = open_inputs(config, problems).models
-        _build_kernels(config, cluster)
-        config = config.changed("eval", base=str(models[BASE].folder) if config.eval.base else "")
-        return config.changed("model", path=str(models[MODEL].folder))
-    check_what_is_here(config, problems, shares_files=not cluster.ssh.host)
-    return config
-
-
-def _build_kernels(config: Config, cluster: Cluster) -> None:
-    """Builds vLLM's CPU kernels now if the job needs them, since the job is offline."""
-    on_cpu = cluster.executor == "slurm" and not (cluster.gpus_per_node or cluster.container_image)
-    if config.generates and on_cpu and not cpu_kernels.has_own_kernels():
-        cpu_kernels.ensure_library()
+def _reads_from_hub(data: DataConfig, evaluation: EvalConfig) -> bool:
+    """Tells whether the corpus or a benchmark comes from the hub, and so lies in HF_HOME."""
+    if any(hub_name(source.path) if source.path else source.preset for source in data.sources or [data]):
+        return True
+    return any(not path or hub_name(path) for path in chosen_benchmarks(evaluation).values())

@@ -1,23 +1,20 @@
-"""A cluster file, and how a run's ranks and servers are placed on that cluster's nodes."""
+"""A cluster file: its settings, and the rules between them."""
 
 import re
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
 from megatron_alive.base.errors import UserError, collecting
+from megatron_alive.base.terminal import warn
 from megatron_alive.config.credentials import secret_in, secret_in_shell
 from megatron_alive.config.recipes import own_or_shipped, suggestion, validation_problems
-from megatron_alive.config.run_models import RunModel, run_models, served_model
-from megatron_alive.config.schema import Config, Count, Section, Whole
+from megatron_alive.config.schema import Count, Section, Whole
 from megatron_alive.config.yaml_files import parse_yaml, read_yaml
-from megatron_alive.launch.setup_lines import setup_problems
-from megatron_alive.launch.shell import NEMO_FOLDER
-from megatron_alive.process.placement import Node, fill_nodes, has_a_server_without_ranks
-from megatron_alive.process.sharing import Sharing, decide_sharing, serving_alone
 
 
 def _number_as_text(value: object) -> object:
@@ -64,6 +61,22 @@ FIXED_SRUN_OPTIONS = {
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}")
 TIME_SETTINGS = ("time", "smoke_time")
+LOCAL_SETTINGS = ("executor", "environment", "setup", "job_dir")
+MAX_SETUP_LINES = 500
+# In the script of a job without pyxis, NeMo-Run replaces this text with the job's folder wherever it appears.
+NEMO_FOLDER = "/nemo_run"
+
+
+class Mount(NamedTuple):
+    outside: Path
+    inside: Path
+    is_writable: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads `folder`, `outside:inside` or `outside:inside:flag+flag`."""
+        outside, *rest = text.split(":")
+        return cls(Path(outside), Path(rest[0] if rest else outside), "ro" not in "+".join(rest[1:]).split("+"))
 
 
 class Ssh(Section):
@@ -137,7 +150,36 @@ class Cluster(Section):
 
     @property
     def uses_apptainer(self) -> bool:
-        return self.executor == "slurm" and self.container_runtime == "apptainer"
+        return self.container_runtime == "apptainer"
+
+    @property
+    def is_local(self) -> bool:
+        return self.executor == "local"
+
+    @property
+    def slots(self) -> int:
+        """Returns how many ranks or server workers fit on a node."""
+        return self.gpus_per_node or self.processes_per_node
+
+    @property
+    def image(self) -> str:
+        """Returns the image's address, or its absolute path if it is a file."""
+        if "://" in self.container_image or self.ssh.host:
+            return self.container_image
+        return str(Path(self.container_image).expanduser().absolute())
+
+    @property
+    def job_mounts(self) -> list[str]:
+        """Returns the mounts, with one for the compile caches if those would otherwise end with the container."""
+        kept = [mount.inside for mount in map(Mount.parse, self.mounts) if mount.is_writable]
+        if not self.container_image or any(map(Path(self.node_cache).is_relative_to, kept)):
+            return list(self.mounts)
+        return [*self.mounts, f"{self.node_cache}:{self.node_cache}"]
+
+    @property
+    def sbatch_options(self) -> dict[str, str | bool]:
+        """Returns the file's own options by the names that sbatch knows. Those that are false are among them."""
+        return {name.replace("_", "-"): value for name, value in self.sbatch.items()}
 
 
 def read_cluster(name: str) -> Cluster:
@@ -188,6 +230,9 @@ def parse_cluster(values: dict[str, Any]) -> Cluster:
         known["setup"] = [line if isinstance(line, str) else ":" for line in known["setup"]]
     try:
         cluster = Cluster.model_validate({key: value for key, value in known.items() if value is not None})
+        if cluster.is_local and (unused := sorted(cluster.model_fields_set.difference(LOCAL_SETTINGS))):
+            warn(f"The cluster file's executor is local, so these have no effect: {', '.join(unused)}.")
+            cluster = Cluster(**cluster.model_dump(include=set(LOCAL_SETTINGS)))
         problems += _broken_rules(cluster)
     except ValidationError as errors:
         problems += validation_problems(errors, hide=("environment", "setup")).values()
@@ -197,7 +242,7 @@ def parse_cluster(values: dict[str, Any]) -> Cluster:
 
 
 def _broken_rules(cluster: Cluster) -> Iterator[str]:
-    if cluster.executor == "slurm" and not cluster.account:
+    if not (cluster.is_local or cluster.account):
         yield "account is not set. `sacctmgr show associations user=$USER` lists yours."
     for key in TIME_SETTINGS:
         if not SLURM_TIME.fullmatch(getattr(cluster, key)):
@@ -221,14 +266,46 @@ def _broken_rules(cluster: Cluster) -> Iterator[str]:
             yield f"sbatch: {option!r} is not an option's name. Leave out the dashes in front."
         elif dashed in SHAPE_OPTIONS and (dashed, given) != ("ntasks-per-node", "1"):  # The launch sets that too.
             yield f"sbatch: {option} cannot be set. The job's shape follows from the recipe and from gpus_per_node."
-    for number, line in enumerate(cluster.setup, start=1):
-        if secret := secret_in_shell(line):
-            yield f"setup: line {number} holds {secret}, and would be saved. Read that from a file, with `$(cat FILE)`."
-    yield from setup_problems(cluster.setup)
+    yield from _setup_problems(cluster.setup)
     yield from _srun_problems(cluster)
     if cluster.uses_apptainer:
         yield from _apptainer_problems(cluster)
     yield from _ssh_and_job_dir_problems(cluster)
+
+
+def _setup_problems(lines: Sequence[str]) -> Iterator[str]:
+    """Yields what is wrong with the lines, without running them."""
+    for number, line in enumerate(lines, start=1):
+        if secret := secret_in_shell(line):
+            yield f"setup: line {number} holds {secret}, and would be saved. Read that from a file, with `$(cat FILE)`."
+    script = "\n".join(lines)
+    if script.count("\n") >= MAX_SETUP_LINES:
+        yield f"setup has more than {MAX_SETUP_LINES} lines. Put them in a file on the cluster, and `source` that."
+    elif "\0" in script:
+        yield "setup holds a NUL character, which no shell script can."
+    elif script and (error := _syntax_error(script)):
+        yield f"setup is not valid bash: {error}"
+
+
+def whole_commands(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Yields each command with the number of its first line. An `if` or a loop over several lines is one command."""
+    lines = "\n".join(lines).split("\n")
+    first = 0
+    for end, line in enumerate(lines, start=1):
+        command = "\n".join(lines[first:end])
+        if end < len(lines) and (line.endswith("\\") or _syntax_error(command)):
+            continue
+        if command.strip():
+            yield first + 1, command
+        first = end
+
+
+def _syntax_error(script: str) -> str:
+    """Returns bash's first complaint. The rest would quote the line, which may hold a proxy's password."""
+    parsed = subprocess.run(["bash", "-O", "extglob", "-n"], input=script.encode(errors="replace"), capture_output=True)
+    complaints = parsed.stderr.decode(errors="replace").splitlines()
+    # Other lines are warnings about the locale.
+    return next((line.removeprefix("bash: ") for line in complaints if re.match(r"bash: \D+ \d+", line)), "")
 
 
 def _srun_problems(cluster: Cluster) -> Iterator[str]:
@@ -266,82 +343,9 @@ def _ssh_and_job_dir_problems(cluster: Cluster) -> Iterator[str]:
         yield "Over SSH, ssh.user and an absolute job_dir on the cluster are required."
     elif not PLAIN.fullmatch(folder):
         yield f"job_dir is {folder!r}, but NeMo-Run cannot work in a path with spaces or shell characters."
-    elif (
-        NEMO_FOLDER in folder
-        and cluster.executor == "slurm"
-        and (cluster.uses_apptainer or not cluster.container_image)
-    ):
+    elif NEMO_FOLDER in folder and not cluster.is_local and (cluster.uses_apptainer or not cluster.container_image):
         yield f"job_dir is {folder!r}, but NeMo-Run rewrites {NEMO_FOLDER} in a job without pyxis. Choose another name."
     for key in ("host", "user", "identity"):
         value = getattr(ssh, key)
         if not PLAIN.fullmatch(value.removeprefix("~")) or value.startswith("-"):
             yield f"ssh.{key} cannot hold spaces or shell characters."
-
-
-def job_sharing(config: Config, cluster: Cluster) -> Sharing:
-    """Decides how the trainer and the servers share this cluster's devices."""
-    return decide_sharing(config, on_gpu=cluster.gpus_per_node > 0)
-
-
-def place(config: Config, cluster: Cluster) -> list[Node]:
-    """Lays a training run out on the cluster's nodes. `share_machines` says whether two models' are the same."""
-    sharing = job_sharing(config, cluster)
-    return [node for model in run_models(config) for node in _place_model(model, cluster, sharing)]
-
-
-def filling_a_node(config: Config, cluster: Cluster) -> Config:
-    """Gives an evaluation as many servers as a node has room for, unless the settings ask for fewer."""
-    if config.rollout.urls and not config.eval.base:  # It starts none.
-        return config
-    room = max(1, _slots(cluster) // config.rollout.tensor)
-    asked = config.rollout.servers if "servers" in config.rollout.model_fields_set else room
-    return config.changed("rollout", servers=min(asked, room))
-
-
-def place_evaluation(config: Config, cluster: Cluster) -> list[Node]:
-    """Lays an evaluation's servers out. Even with `rollout.urls` it gets a node, for its driver and a base model."""
-    model = served_model(config.changed("rollout", urls=()))
-    return _place_model(model, cluster, serving_alone(config, on_gpu=cluster.gpus_per_node > 0))
-
-
-def _place_model(model: RunModel, cluster: Cluster, sharing: Sharing) -> list[Node]:
-    tensor = model.config.rollout.tensor
-    slots = _slots(cluster)
-    slots_key = "gpus_per_node" if cluster.gpus_per_node else "processes_per_node"
-    problems = []
-    if model.ranks > slots and model.ranks % slots:
-        problems.append(
-            f"The trainer's {model.ranks} processes do not fill whole nodes, as the cluster's {slots_key} is {slots}."
-        )
-    if model.servers and tensor > slots:
-        problems.append(f"rollout.tensor is {tensor}, but a server stays on one node, and {slots_key} is {slots}.")
-    if problems:
-        raise UserError(*problems)
-    nodes = fill_nodes(model, slots, sharing)
-    if model.trains and has_a_server_without_ranks(nodes, sharing):
-        raise UserError(
-            f"rollout.colocate is true, but the servers take more nodes than the trainer, as {slots_key} is {slots} "
-            "and a server stays on one node. Use fewer servers, or another rollout.tensor."
-        )
-    return nodes
-
-
-def sbatch_options(cluster: Cluster) -> dict[str, str | bool]:
-    """Returns the cluster file's own options by the names that sbatch knows. Those that are false are among them."""
-    return {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
-
-
-def asks_for_gpus_itself(cluster: Cluster) -> bool:
-    """Whether the cluster file has an sbatch option that would clash with --gpus-per-node."""
-    options = {name: str(value) for name, value in sbatch_options(cluster).items() if value is not False}
-    return "gpu" in options.get("gres", "") or any(name in options for name in ("gpus", "gpus-per-task"))
-
-
-def gpus_to_request(nodes: list[Node]) -> int:
-    """Returns how many GPUs the fullest node uses. Slurm gives every node that many."""
-    return 1 + max(slot for node in nodes for slots in (node.trainer, *node.servers.values()) for slot in slots)
-
-
-def _slots(cluster: Cluster) -> int:
-    """Returns how many ranks or server workers fit on a node."""
-    return cluster.gpus_per_node or cluster.processes_per_node

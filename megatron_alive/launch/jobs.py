@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from megatron_alive.base.errors import RunError, UserError
+from megatron_alive.base.tasks import POLL_SECONDS
 from megatron_alive.base.terminal import printable
 from megatron_alive.checkpoint.manifest import EXPORTED_STEP
 from megatron_alive.records.folder import CHECKPOINTS, EXPORT, METRICS
 
-POLL_SECONDS = {"local": 0.5, "slurm": 5}
+SQUEUE_SECONDS = 5  # between two questions to Slurm
 # How the names of Slurm's states begin while a job is not over.
 LIVE_STATES = ("PEND", "RUN", "CONF", "COMPLETING", "REQUEUE", "SUSP")
 # A local job that has not written its process id by then has failed to start.
 START_SECONDS = 60
-SHELL_SECONDS = 300
+QUERY = Path(__file__).with_name("shell") / "query.sh"
+ANSWER_SECONDS = 300
 SSH_FAILED = 255  # the exit status of ssh itself, as opposed to that of the remote command
 
 
@@ -69,27 +71,24 @@ class Job:
 
     def status(self) -> str:
         """Describes the job's state, and its run's last step and checkpoint."""
-        state = self._state_or_outcome()
-        step = self._shell(f"tail -n 1 {shlex.quote(self.run)}/{METRICS} | grep -o '^{{\"step\":[0-9]*'")
-        saved = self._shell(f"ls {shlex.quote(self.run)}/{CHECKPOINTS} | grep -x 'step_[0-9]*' | tail -n 1")
-        progress = f"step {step.partition(':')[2].strip() or 0}, checkpoint {saved.strip() or 'none'}"
-        exported = self._shell(f"cat {shlex.quote(self.run)}/{EXPORT}/{EXPORTED_STEP}").strip()
+        run = Path(self.run)
+        answer = self._ask("progress", run / METRICS, run / CHECKPOINTS, run / EXPORT / EXPORTED_STEP)
+        step, saved, exported = answer.splitlines()[-3:]
+        progress = f"step {step or 0}, checkpoint {saved or 'none'}"
         if exported:
             progress += f", {EXPORT}/ holds step {exported}"
-        return f"Job {self.id}: {state}\n{self.run}: {progress}"
+        return f"Job {self.id}: {self.state() or self._outcome()}\n{self.run}: {progress}"
 
     def log(self) -> str:
         """Returns the driver's log, of every attempt in order."""
-        pattern = "log-*.out" if self.executor == "slurm" else "*/*/*/*/combined.log"
-        logs = f"ls -v {pattern} | xargs -r cat; cat code/given-up"
-        return self._shell(f"cd {shlex.quote(self.folder)} && {{ {logs}; }}")
+        return self._ask(f"log-{self.executor}", self.folder)
 
     def follow(self) -> int:
         """Prints the log as it grows, and returns the job's exit status."""
         shown = 0
         is_live = True
         while is_live:
-            time.sleep(POLL_SECONDS[self.executor])
+            time.sleep(SQUEUE_SECONDS if self.executor == "slurm" else POLL_SECONDS)
             is_live = bool(self.state())  # This comes first, so that the last read of the log is complete.
             log = self.log()
             sys.stdout.write(printable(log[shown:]))
@@ -100,19 +99,15 @@ class Job:
 
     def cancel(self) -> None:
         """Stops the job. The run saves first, if it can within the time that Slurm allows after its signal."""
-        if not self.state():
-            return
-        if self.executor == "slurm":
-            self._shell(f"scancel {shlex.quote(self.id)}", check=True)
-        else:
-            self._shell(f"kill $(cat {shlex.quote(self.folder)}/code/pid)", check=True)
+        if self.state():
+            self._ask(f"cancel-{self.executor}", self.id, self.folder, check=True)
 
     def state(self) -> str:
         """Returns a state such as RUNNING, or an empty string once the job is over."""
         return self._slurm_state() if self.executor == "slurm" else self._local_state()
 
     def _slurm_state(self) -> str:
-        answer = self._shell(f"squeue -h -j {shlex.quote(self.id)} -o '%T (%r)' 2>&1 || echo failed").strip()
+        answer = self._ask("state", self.id).strip()
         if answer.endswith("failed") and "Invalid job id" not in answer:
             return f"UNKNOWN, since Slurm did not answer: {answer.splitlines()[0]}"
         state = answer.removesuffix(" (None)")
@@ -131,31 +126,30 @@ class Job:
                 return "RUNNING"
         return ""
 
-    def _state_or_outcome(self) -> str:
+    def _outcome(self) -> str:
         status = self._exit_status()
-        if state := self.state():
-            return state
         if status is None:
             return "STOPPED"
         return "COMPLETED" if status == 0 else f"ENDED with status {status}"
 
     def _exit_status(self) -> int | None:
-        text = self._shell(f"cd {shlex.quote(self.folder)}/code && ls -v exit-* | tail -n 1 | xargs -r cat")
+        text = self._ask("exit-status", self.folder)
         return int(text) if text.strip() else None
 
-    def _shell(self, script: str, check: bool = False) -> str:
-        return run_on_cluster(script, self.ssh, SHELL_SECONDS, check)
+    def _ask(self, *question: str | Path, check: bool = False) -> str:
+        return ask_cluster(self.ssh, *map(str, question), check=check)
 
 
-def run_on_cluster(script: str, ssh: dict[str, Any], seconds: float, check: bool = False) -> str:
-    """Runs a script on the machine from which jobs are submitted, and returns its output."""
-    command = ["sh", "-c", script]
+def ask_cluster(ssh: dict[str, Any], *question: str, seconds: float = ANSWER_SECONDS, check: bool = False) -> str:
+    """Runs one of the questions in query.sh, with its arguments, and returns the output."""
+    command = ["sh", "-s", *question]
     if ssh["host"]:
         identity = ["-i", str(Path(ssh["identity"]).expanduser())] if ssh["identity"] else []
         command = ["ssh", "-p", str(ssh["port"]), *identity, f"{ssh['user']}@{ssh['host']}", shlex.join(command)]
     try:
+        script = QUERY.read_text()
         result = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, timeout=seconds
+            command, input=script, capture_output=True, text=True, errors="replace", timeout=seconds
         )
     except subprocess.TimeoutExpired:
         raise RunError(f"The cluster gave no answer in {seconds} s. Try again later.") from None

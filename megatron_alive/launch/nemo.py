@@ -63,14 +63,10 @@ def _cluster_settings(executor: run.SlurmExecutor | run.LocalExecutor) -> dict[s
 def _add(experiment: run.Experiment, executor: Any, staged: dict[str, Any]) -> str:
     """Adds what `staging.stage` returned to the experiment, and returns the task's name."""
     executor = executor.clone()
-    script = staged["script"]
     if isinstance(executor, run.SlurmExecutor):
         _configure_slurm(executor, staged)
-    else:
-        # A local job copies the code itself. ${0%/*} is the folder of this script.
-        script = f'cp -R {staged["folder"]} "${{0%/*}}/../code" && cd "${{0%/*}}/../code" || exit\n{script}'
     task_name = f"{NAME}{len(experiment.jobs)}" if experiment.jobs else NAME
-    name = experiment.add(run.Script(inline=script), executor=executor, name=task_name)
+    name = experiment.add(run.Script(inline=staged["script"]), executor=executor, name=task_name)
     if isinstance(executor, run.SlurmExecutor):
         # Only the experiment's own copy of the executor knows where the job will lie.
         added = experiment.jobs[-1].executor
@@ -119,13 +115,9 @@ def _slurm_executor(cluster: dict[str, Any]) -> run.SlurmExecutor:
     )
 
 
-def main(request_file: str) -> None:
-    """Submits the job that `alive launch` describes in the file, and writes a receipt beside that.
-
-    The receipt has the job's id and folder or, for a dry run, its scripts.
-    """
-    request = json.loads(Path(request_file).read_text())
-    receipt = Path(request_file).with_suffix(".receipt")
+def main(request_file: Path, receipt: Path) -> None:
+    """Submits the job that the request describes. The receipt has its id and folder or, for a dry run, its scripts."""
+    request = json.loads(request_file.read_text())
     cluster = request["cluster"]
     is_slurm = cluster["executor"] == "slurm"
     quiet = {"log_level": "ERROR", "clean_mode": True, "enable_goodbye_message": False, "skip_status_at_exit": True}
@@ -146,4 +138,4 @@ def main(request_file: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*map(Path, sys.argv[1:]))

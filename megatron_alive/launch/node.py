@@ -10,9 +10,8 @@ import psutil
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.launch.cluster import Cluster
-from megatron_alive.launch.setup_lines import exported_by_setup
-from megatron_alive.process.machine import process_environment, trainer_environment
-from megatron_alive.process.placement import Node
+from megatron_alive.process.machine import Environment, visible_gpus
+from megatron_alive.process.placement import LOOPBACK, Placement, Process
 
 COMPILE_CACHES = (
     "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH", "VLLM_CACHE_ROOT",
@@ -27,29 +26,18 @@ class Address(NamedTuple):
     ip: str
 
 
-def programs(node: Node, cluster: Cluster, gpus: list[str]) -> dict[str, dict[str, str]]:
-    """Returns what to add to the environment of each server and of the trainer, by the name of its agent."""
-    slots = {f"server-{number}": own for number, own in node.servers.items()}
-    trainer = f"trainer-{node.number}"
-    if node.trainer:
-        slots[trainer] = node.trainer
-    if not cluster.gpus_per_node:
-        return {name: process_environment([], cluster.processes_per_node) for name in slots}
-    taken = {slot for own in slots.values() for slot in own}
-    if len(gpus) <= max(taken):
-        raise UserError(
-            f"{socket.gethostname()} shows {len(gpus)} GPU(s), not {max(taken) + 1}. Check the cluster file."
-        )
-    environments = {}
-    for name, own in slots.items():
-        make_environment = trainer_environment if name == trainer else process_environment
-        environments[name] = make_environment([gpus[slot] for slot in own], len(taken))
-    return environments
+def own_processes(placement: Placement, node: int, shared: Environment) -> list[Process]:
+    """Returns this node's servers and trainers, each with what to add to its environment."""
+    gpus = visible_gpus() if placement.sharing.on_gpu else []
+    needed = max(process.slots.stop for process in placement.on_node(node))
+    if placement.sharing.on_gpu and len(gpus) < needed:
+        raise UserError(f"{socket.gethostname()} shows {len(gpus)} GPU(s), not {needed}. Check the cluster file.")
+    return placement.with_environments(node, gpus, shared)
 
 
 def is_set_by_user(name: str, cluster: Cluster) -> bool:
     """Tells whether the cluster file sets this variable, so that the job must leave it as it is."""
-    return name in cluster.environment or exported_by_setup(name)
+    return name in cluster.environment or f"ALIVE_SETUP_{name}" in os.environ  # shell/setup.sh makes such copies.
 
 
 def compile_caches(cluster: Cluster) -> dict[str, str]:
@@ -66,7 +54,7 @@ def compile_caches(cluster: Cluster) -> dict[str, str]:
 def network(cluster: Cluster, nodes: int) -> Address:
     """Returns the interface and the address by which the job's other nodes reach this one."""
     if nodes == 1:
-        return Address("lo", "127.0.0.1")
+        return Address("lo", LOOPBACK)
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     addresses = _ipv4_addresses()
     # Slurm started this job over some network. If loopback is the only one, all the nodes are this machine.

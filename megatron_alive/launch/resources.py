@@ -2,19 +2,16 @@
 
 import math
 import os
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
-from megatron_alive.base.errors import RunError, UserError
-from megatron_alive.launch.cluster import Cluster, sbatch_options
-from megatron_alive.launch.jobs import run_on_cluster
+from megatron_alive.base.errors import RunError
+from megatron_alive.launch.cluster import Cluster
+from megatron_alive.launch.jobs import ask_cluster
 from megatron_alive.launch.submission import Submission
-from megatron_alive.plan.estimate import make_plan
 from megatron_alive.plan.fit import SERVER_WORKER_HOST_BYTES
-from megatron_alive.process.placement import Node
 
 # A process that drives a GPU has threads for NCCL and for compiling. Servers have a front end, and the driver runs too.
 CORES_PER_GPU = 4
@@ -48,39 +45,37 @@ class Needs:
     least: Resources  # With less, the job would crawl or be killed.
 
 
-def needs_of_each_node(submission: Submission) -> list[Needs]:
-    process_bytes = _process_bytes(submission)
-    return [_needs(submission, machine, *process_bytes) for machine in submission.machines()]
+@dataclass(frozen=True)
+class Shortfall:
+    message: str
+    is_severe: bool  # The node has less than the least that it needs.
 
 
-def _needs(submission: Submission, machine: list[Node], rank_bytes: int, worker_bytes: int) -> Needs:
-    config = submission.config
-    ranks = sum(len(node.trainer) for node in machine)
-    workers = sum(len(slots) for node in machine for slots in node.servers.values())
+def _needs(submission: Submission, node: int) -> Needs:
+    placement = submission.placement
+    ranks, workers = placement.count("trainer", node), placement.count("server", node)
     at_once = ranks + workers
-    if config.rollout.colocate and not submission.evaluates:
-        at_once = max(workers, *(len(node.trainer) for node in machine))
+    if placement.sharing.colocated:
+        at_once = max(workers, *(len(process.slots) for process in placement.on_node(node)))
     cores_each = 1
-    if submission.cluster.gpus_per_node:
-        cores_each = CORES_PER_GPU_WITH_OFFLOADED_ADAM if ranks and config.optimizer.offload else CORES_PER_GPU
+    if placement.sharing.on_gpu:
+        offloads = ranks and submission.config.optimizer.offload
+        cores_each = CORES_PER_GPU_WITH_OFFLOADED_ADAM if offloads else CORES_PER_GPU
+    rank_bytes, worker_bytes = _process_bytes(submission)
     memory = ranks * rank_bytes + workers * worker_bytes
     wanted = Resources(cores_each * at_once, memory + DRIVER_BYTES if memory else 0)
     return Needs(wanted, least=Resources(at_once, int(MEMORY_FLOOR * memory)))
 
 
 def _process_bytes(submission: Submission) -> tuple[int, int]:
-    """Returns the host memory of a rank and of a server's worker, or zeros if the model is out of reach."""
-    config, on_gpu = submission.config, submission.cluster.gpus_per_node > 0
-    if submission.evaluates:
-        return 0, SERVER_WORKER_HOST_BYTES if on_gpu else 0
-    try:
-        plan = make_plan(config)
-    except UserError:
-        return 0, 0
+    """Returns the host memory of a rank and of a server's worker, or zeros if that depends on a model out of reach."""
+    plan, on_gpu = submission.plan, submission.cluster.gpus_per_node > 0
+    if plan is None:
+        return 0, SERVER_WORKER_HOST_BYTES if on_gpu and submission.kind == "evaluation" else 0
     if on_gpu:
         return plan.rank_host_bytes, SERVER_WORKER_HOST_BYTES
     in_place_of_a_gpu = max(stage.gpu - stage.headroom for stage in plan.stages)
-    server = SERVER_WORKER_HOST_BYTES + plan.server_weights + config.rollout.cpu_cache_gb * 2**30
+    server = SERVER_WORKER_HOST_BYTES + plan.server_weights + submission.config.rollout.cpu_cache_gb * 2**30
     return plan.rank_host_bytes + in_place_of_a_gpu, server
 
 
@@ -88,11 +83,11 @@ def largest_node(cluster: Cluster) -> Resources | None:
     """Asks Slurm for the most that a node which suits the job has. Returns None if it need not or does not answer."""
     if not (_asks_for_cores(cluster) or _asks_for_memory(cluster)):
         return None
-    partition = sbatch_options(cluster).get("partition") or cluster.partition
-    chosen = f"--partition={shlex.quote(str(partition))}" if partition else "| grep '[*] '"  # the default one
+    partition = cluster.sbatch_options.get("partition") or cluster.partition
+    options = [f"--partition={partition}"] if partition else []
     with suppress(RunError, ValueError):
-        listing = run_on_cluster(f"sinfo -h -e -o '%P %c %m %G' {chosen}", cluster.ssh.model_dump(), SINFO_SECONDS)
-        rows = [line.split() for line in listing.splitlines()]
+        listing = ask_cluster(cluster.ssh.model_dump(), "nodes", *options, seconds=SINFO_SECONDS)
+        rows = [line.split() for line in listing.splitlines() if partition or "* " in line]  # That marks the default.
         if cluster.gpus_per_node:
             rows = [row for row in rows if "gpu" in row[-1]] or rows
         return Resources(max(int(row[1]) for row in rows), max(int(row[2]) for row in rows) * MEGABYTE)
@@ -100,26 +95,26 @@ def largest_node(cluster: Cluster) -> Resources | None:
 
 
 def _asks_for_cores(cluster: Cluster) -> bool:
-    given = sbatch_options(cluster)
+    given = cluster.sbatch_options
     return given.get("exclusive") is not True and not given.keys() & {"cpus-per-task", "cpus-per-gpu", "mincpus"}
 
 
 def _asks_for_memory(cluster: Cluster) -> bool:
-    return not sbatch_options(cluster).keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
+    return not cluster.sbatch_options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
 def resource_options(submission: Submission, node: Resources | None) -> dict[str, str]:
     """Returns sbatch's options for what the cluster file leaves open. They ask for no more than a `node` has."""
     cluster = submission.cluster
-    wanted = [needs.wanted for needs in needs_of_each_node(submission)]
+    wanted = [_needs(submission, number).wanted for number in range(submission.placement.nodes)]
     options = {}
     if _asks_for_cores(cluster):
         cores = max(own.cores for own in wanted)
         options["cpus-per-task"] = str(min(cores, node.cores) if node else cores)
     if _asks_for_memory(cluster):
         estimate = max(own.memory for own in wanted)
-        memory = MEMORY_ASKED * estimate + submission.gpus_per_machine() * LIBRARY_BYTES_PER_GPU
-        takes_all = sbatch_options(cluster).get("exclusive") is True or not estimate or (node and memory > node.memory)
+        memory = MEMORY_ASKED * estimate + submission.gpus_per_node * LIBRARY_BYTES_PER_GPU
+        takes_all = cluster.sbatch_options.get("exclusive") is True or not estimate or (node and memory > node.memory)
         options["mem"] = "0" if takes_all else f"{math.ceil(memory / MEGABYTE)}M"
     return options
 
@@ -135,8 +130,17 @@ def measured_resources() -> Resources:
     return Resources(min(cores, allocated), memory)
 
 
-def shortfall(got: list[Resources], needed: list[Resources]) -> str | None:
-    """Describes the first of the nodes that has less than it needs."""
+def find_shortfall(submission: Submission, got: list[Resources]) -> Shortfall | None:
+    """Compares what each node got with the least that it needs, and then with what it wants."""
+    needs = [_needs(submission, node) for node in range(len(got))]
+    if problem := _first_lack(got, [own.least for own in needs]):
+        return Shortfall(f"{problem} {REMEDY}", is_severe=True)
+    if problem := _first_lack(got, [own.wanted for own in needs]):
+        return Shortfall(f"{problem} {REMEDY}", is_severe=False)
+    return None
+
+
+def _first_lack(got: list[Resources], needed: list[Resources]) -> str | None:
     for number, (own, need) in enumerate(zip(got, needed, strict=True), start=1):
         if own.cores < need.cores:
             return f"Node {number} has too few cores: it got {own.cores}, and needs {need.cores}."

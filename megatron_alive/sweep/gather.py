@@ -16,8 +16,7 @@ from megatron_alive.config.schema import RunConfig
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import locate_model
 from megatron_alive.models.table import count_parameters
-from megatron_alive.records.budget import Budget
-from megatron_alive.records.folder import RunFolder
+from megatron_alive.records.folder import Budget, RunFolder
 from megatron_alive.report import charts
 from megatron_alive.report.page import warnings_of, write_page
 from megatron_alive.report.reading import Run, read_runs

@@ -13,7 +13,8 @@ from pydantic import Field, ValidationError
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.credentials import refuse_secrets
-from megatron_alive.config.recipes import find_recipe, flatten, own_or_shipped, validation_problems
+from megatron_alive.config.keys import flatten
+from megatron_alive.config.recipes import find_recipe, own_or_shipped, validation_problems
 from megatron_alive.config.schema import Count, Name, Section, Whole
 from megatron_alive.config.yaml_files import read_yaml
 

@@ -7,22 +7,21 @@ import yaml
 
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.base.terminal import say
-from megatron_alive.config.recipes import read_config, stated_values
-from megatron_alive.config.schema import Config
+from megatron_alive.config.keys import stated_values, with_values
+from megatron_alive.config.recipes import read_config
+from megatron_alive.config.schema import Config, RunConfig
+from megatron_alive.config.variants import resolve
 from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.files import hub_name
-from megatron_alive.driver.modes import choose_mode
+from megatron_alive.driver.inputs import selfplay_problems
 from megatron_alive.driver.preflight import settled
 from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.launch.cluster import read_cluster
-from megatron_alive.launch.paths import missing_plugins
-from megatron_alive.plan.estimate import make_plan
-from megatron_alive.records.budget import Budget
-from megatron_alive.records.folder import RunFolder
-from megatron_alive.records.lock import locked
+from megatron_alive.plan.estimate import checked_run
+from megatron_alive.records.folder import Budget, RunFolder, locked
 from megatron_alive.records.saved_config import as_it_began, began_in_format_1, find_changes
 from megatron_alive.sweep.gather import gather
-from megatron_alive.sweep.grid import Point, points, read_sweep
+from megatron_alive.sweep.grid import Point, Upcycling, points, read_sweep
 from megatron_alive.sweep.starting import run_here, submit_in_lanes
 
 
@@ -45,13 +44,17 @@ def sweep(
     failed = []
     with locked(folder):
         configs = _checked(grid, overrides, folder, dry_run)
-        waiting = {name: config for name, config in configs.items() if not _is_finished(config)}
+        waiting = {name: config for name, config in configs.items() if not _is_finished(config.run)}
         say(f"{len(grid) - len(waiting)} of {len(grid)} run(s) in {folder} are finished.")
         if dry_run:
             say("\n".join(f"Would run {name}" for name in waiting))
             return 0
-        recipes = {name: _write_recipe(folder, name, config) for name, config in waiting.items()}
-        if cluster and cluster.executor == "slurm":
+        recipes = {name: _recipe_file(folder, name) for name in waiting}
+        for name, recipe in recipes.items():
+            recipe.parent.mkdir(exist_ok=True)
+            values = {"written_by": "alive sweep"} | stated_values(waiting[name])
+            recipe.write_text(yaml.safe_dump(values, allow_unicode=True))
+        if cluster and not cluster.is_local:
             submit_in_lanes(recipes, folder, cluster, jobs or settings.jobs)
         else:
             failed = run_here(recipes, folder, cluster_file, jobs or settings.jobs)
@@ -80,52 +83,42 @@ def _checked(grid: Sequence[Point], overrides: Sequence[str], folder: Path, dry_
     configs = {}
     first_run_with: dict[str, str] = {}  # Each problem is reported once, under the first run that has it.
     for point in grid:
-        config, problems = read_config(overrides, point.recipe)
         try:
-            configs[point.name] = _checked_run(point, config, problems, folder, dry_run)
+            configs[point.name] = _config_of(point, overrides, folder, dry_run)
         except UserError as error:
             for problem in error.problems:
                 first_run_with.setdefault(problem, point.name)
     if first_run_with:
         raise UserError(*(f"{name}: {problem}" for problem, name in first_run_with.items()))
-    _check_one_method(configs)
-    return configs
-
-
-def _check_one_method(configs: dict[str, Config]) -> None:
-    """Raises if new runs, with today's defaults, would stand in one table with runs that keep those of format 1."""
     earlier = [name for name, config in configs.items() if began_in_format_1(RunFolder(config.run.dir))]
-    if 0 < len(earlier) < len(configs) and not configs[earlier[0]].run.accept_changes:
+    if 0 < len(earlier) < len(configs) and not configs[earlier[0]].run.accept_changes:  # They would share one table.
         raise UserError(
             f"{earlier[0]} began under an earlier release and keeps its defaults, but {len(configs) - len(earlier)} "
             "other run(s) would have today's. Choose another run.dir, or give the earlier settings that CHANGELOG.md "
             "lists, with run.accept_changes=true."
         )
+    return configs
 
 
-def _checked_run(point: Point, config: Config, problems: list[str], folder: Path, dry_run: bool) -> Config:
+def _config_of(point: Point, overrides: Sequence[str], folder: Path, dry_run: bool) -> Config:
+    config, problems = read_config(overrides, point.recipe)
+    run = resolve(config)
+    problems += selfplay_problems(config, run)
     with collecting(problems):
-        _check_files(config)
+        for name, path in run.benchmarks.items():
+            if path and not hub_name(path):
+                open_benchmark(name, config.eval)
     if problems:
         raise UserError(*problems)
-    with_model = _upcycled(config, point, folder, dry_run) if point.upcycle else config
-    if with_model:
-        config = with_model
-        make_plan(settled(config))  # Raises if the layout or the lengths do not suit the model.
-    if _is_finished(config):
+    if point.upcycle:
+        model = _upcycled(config.model.path, point.upcycle, folder / "models" / point.backbone, dry_run)
+        if not model.exists():
+            return config
+        config = with_values(config, {"model.path": str(model)})
+    checked_run(settled(config))  # Raises if the layout or the lengths do not suit the model.
+    if _is_finished(config.run):
         _check_unchanged(config, _recipe_file(folder, point.name))
     return config
-
-
-def _check_files(config: Config) -> None:
-    if problems := missing_plugins(config):
-        raise UserError(*problems)
-    mode = choose_mode(config)
-    for source in mode.corpus_sources():
-        source.check_columns()
-    for name, path in mode.benchmarks().items():
-        if path and not hub_name(path):
-            open_benchmark(name, config.eval)
 
 
 def _check_unchanged(config: Config, recipe: Path) -> None:
@@ -136,45 +129,27 @@ def _check_unchanged(config: Config, recipe: Path) -> None:
     changes = [change.message for change in find_changes(folder, as_it_began(config, folder), {})]
     inputs = [key for key in now | before if key.startswith(("model.", "data.", "eval.benchmarks"))]
     changes += [f"{key} has changed." for key in inputs if before.get(key) != now.get(key)]
-    if folder.exported_step() > _budget(config).final_step(folder.read_metrics()):
+    if folder.exported_step() > Budget(config.run.steps, config.run.tokens).final_step(folder.read_metrics()):
         changes.append("It has gone past the budget.")
     if changes and not config.run.accept_changes:
         raise UserError(f"It was run with other settings. {' '.join(changes)} Choose another run.dir.")
 
 
-def _upcycled(config: Config, point: Point, folder: Path, dry_run: bool) -> Config | None:
-    """Returns the config with the upcycled model, which is made once for all of a backbone's runs.
-
-    A dry run does not make the model, and gets None if it is not there yet.
-    """
-    assert point.upcycle
-    experts, active = point.upcycle.experts, point.upcycle.active
-    model = folder / "models" / f"{point.backbone}-{Path(config.model.path).name}-{experts}-{active}"
-    if not model.exists():
-        if dry_run:
-            return None
+def _upcycled(dense: str, sizes: Upcycling, stem: Path, dry_run: bool) -> Path:
+    """Returns the upcycled model's folder. It is made once for all of a backbone's runs, and not by a dry run."""
+    model = Path(f"{stem}-{Path(dense).name}-{sizes.experts}-{sizes.active}")
+    if not (dry_run or model.exists()):
         from megatron_alive.checkpoint.upcycle import upcycle
 
-        say(f"Upcycling {config.model.path} to {experts} experts.")
+        say(f"Upcycling {dense} to {sizes.experts} experts.")
         model.parent.mkdir(exist_ok=True)
-        upcycle(config.model.path, model, overwrite=False, experts=experts, active=active, seed=0)
-    return config.changed("model", path=str(model))
+        upcycle(dense, model, overwrite=False, experts=sizes.experts, active=sizes.active, seed=0)
+    return model
 
 
-def _is_finished(config: Config) -> bool:
-    return RunFolder(config.run.dir).is_finished(_budget(config))
-
-
-def _budget(config: Config) -> Budget:
-    return Budget(config.run.steps, config.run.tokens)
+def _is_finished(run: RunConfig) -> bool:
+    return RunFolder(run.dir).is_finished(Budget(run.steps, run.tokens))
 
 
 def _recipe_file(folder: Path, name: str) -> Path:
     return folder / "recipes" / f"{name}.yaml"
-
-
-def _write_recipe(folder: Path, name: str, config: Config) -> Path:
-    path = _recipe_file(folder, name)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(yaml.safe_dump(stated_values(config), allow_unicode=True))
-    return path

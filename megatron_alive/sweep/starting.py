@@ -4,30 +4,21 @@ import os
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.stop import Stop
+from megatron_alive.base.tasks import POLL_SECONDS
 from megatron_alive.base.terminal import say
-from megatron_alive.launch.checks import checked_config
+from megatron_alive.launch.checks import checked_submission
 from megatron_alive.launch.cluster import Cluster
 from megatron_alive.launch.jobs import find_job
-from megatron_alive.launch.submission import Submission
 from megatron_alive.launch.submit import submit
 from megatron_alive.process.machine import process_environment, visible_gpus
 
-POLL_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class _Started:
-    name: str
-    log: Path
-    process: subprocess.Popen[bytes]
+Running = subprocess.Popen[bytes]
 
 
 def run_here(recipes: dict[str, Path], folder: Path, local_cluster: str | None, jobs: int) -> list[str]:
@@ -41,60 +32,44 @@ def run_here(recipes: dict[str, Path], folder: Path, local_cluster: str | None, 
         raise UserError(f"{jobs} jobs at once need as many GPUs, but this machine has {len(gpus)}. Lower --jobs.")
     command = [sys.executable, "-P", "-m", "megatron_alive.cli"]
     command += ["launch", "--cluster", local_cluster] if local_cluster else ["train"]
-    logs = folder / "logs"
-    logs.mkdir(exist_ok=True)
+    (folder / "logs").mkdir(exist_ok=True)
+    logs = {name: folder / "logs" / f"{name}.log" for name in recipes}
 
-    waiting = list(recipes)
-    running: dict[int, _Started] = {}  # by slot
-    failed = []
+    def start(name: str, slot: int) -> Running:
+        say(f"Starting {name}; see {logs[name]}")
+        share = len(gpus) // jobs
+        environment = os.environ | process_environment(gpus[slot * share : (slot + 1) * share], jobs)
+        with logs[name].open("ab") as log:
+            words = [*command, str(recipes[name])]
+            return subprocess.Popen(words, env=environment, stdout=log, stderr=log, start_new_session=True)
+
+    waiting, failed = list(recipes), []
+    running: dict[int, tuple[str, Running]] = {}  # by slot
     with Stop() as stop:
         try:
             while waiting or running:
                 for slot in range(jobs):
                     if waiting and slot not in running:
                         name = waiting.pop(0)
-                        environment = _slot_environment(gpus, slot, jobs)
-                        running[slot] = _start(name, [*command, str(recipes[name])], environment, logs)
+                        running[slot] = name, start(name, slot)
                 time.sleep(POLL_SECONDS)
                 stop.check()
-                for run in _take_ended(running):
-                    if run.process.returncode:
-                        failed.append(run.name)
-                        say(f"{run.name} failed. {_last_error(run.log)}")
-                    else:
-                        say(f"{run.name} is finished.")
+                for slot in [slot for slot, (_, process) in running.items() if process.poll() is not None]:
+                    name, process = running.pop(slot)
+                    if process.returncode:
+                        failed.append(name)
+                    say(f"{name} failed. {_last_error(logs[name])}" if process.returncode else f"{name} is finished.")
         finally:
-            for run in running.values():
-                run.process.terminate()  # On this signal a run saves, and stops.
-            for run in running.values():
-                run.process.wait()
+            for _, process in running.values():
+                process.terminate()  # On this signal a run saves, and stops.
+            for _, process in running.values():
+                process.wait()
     return failed
 
 
-def _slot_environment(gpus: list[str], slot: int, slots: int) -> dict[str, str]:
-    per_slot = len(gpus) // slots
-    return os.environ | process_environment(gpus[slot * per_slot : (slot + 1) * per_slot], slots)
-
-
-def _start(name: str, command: list[str], environment: dict[str, str], logs: Path) -> _Started:
-    log = logs / f"{name}.log"
-    say(f"Starting {name}; see {log}")
-    with log.open("ab") as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
-    return _Started(name, log, process)
-
-
-def _take_ended(running: dict[int, _Started]) -> list[_Started]:
-    """Frees the slots of the runs that have ended, and returns those runs."""
-    slots = [slot for slot, run in running.items() if run.process.poll() is not None]
-    return [running.pop(slot) for slot in slots]
-
-
 def _last_error(log: Path) -> str:
-    for line in reversed(log.read_text(errors="replace").splitlines()):
-        if line.startswith("error: "):
-            return line
-    return ""
+    lines = reversed(log.read_text(errors="replace").splitlines())
+    return next((line for line in lines if line.startswith("error: ")), "")
 
 
 def submit_in_lanes(recipes: dict[str, Path], folder: Path, cluster: Cluster, jobs: int) -> None:
@@ -103,27 +78,20 @@ def submit_in_lanes(recipes: dict[str, Path], folder: Path, cluster: Cluster, jo
     Each job waits for those before it in its lane. Jobs of an earlier submission are left as they are, and the new
     ones come after them all.
     """
-    earlier = _live_jobs(recipes, folder)
-    paths = [path for name, path in recipes.items() if name not in earlier]
-    configs = [checked_config([str(path)], cluster, dry_run=False) for path in paths]
-    lanes: dict[int, list[str]] = defaultdict(list)  # the ids of each lane's jobs
-    for number, config in enumerate(configs):
-        lane = lanes[number % jobs]
-        # It waits for the whole lane, or else cancelling one job would set the next free too early.
-        submit(Submission(config, _waiting_for([*earlier.values(), *lane], cluster), smoke=False))
-        lane.append(find_job(config.run.dir).id)
-
-
-def _live_jobs(names: Iterable[str], folder: Path) -> dict[str, str]:
-    """Returns the Slurm job id of each run that is still queued or running."""
-    live = {}
-    for name in names:
+    earlier = {}  # the id of each run's job that is still queued or running
+    for name in recipes:
         with suppress(UserError):  # The run was never submitted.
             job = find_job(str(folder / name))
             if job.executor == "slurm" and job.state():
-                live[name] = job.id
+                earlier[name] = job.id
                 say(f"{name} is still job {job.id}.")
-    return live
+    new = [checked_submission("training", [str(recipes[name])], cluster) for name in recipes if name not in earlier]
+    submitted: list[str] = []
+    for number, submission in enumerate(new):
+        # It waits for the whole lane, or else cancelling one job would set the next free too early.
+        lane = submitted[number % jobs :: jobs]
+        submit(replace(submission, cluster=_waiting_for([*earlier.values(), *lane], cluster)))
+        submitted.append(find_job(submission.config.run.dir).id)
 
 
 def _waiting_for(job_ids: list[str], cluster: Cluster) -> Cluster:

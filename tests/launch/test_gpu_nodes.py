@@ -16,17 +16,16 @@ from megatron_alive.actor.messages import RankInfo
 from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.stop import Stop
-from megatron_alive.config.run_models import POLICY, run_models, served_model
+from megatron_alive.config.variants import POLICY, resolve, served_model
 from megatron_alive.driver import processes
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.memory import TrainerMemory
 from megatron_alive.launch import job, node
-from megatron_alive.launch.cluster import Cluster, place
+from megatron_alive.launch.cluster import Cluster
 from megatron_alive.launch.submission import Submission
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.process.machine import visible_gpus
-from megatron_alive.process.placement import Node, local_placement, serving_placement
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.process.placement import decide_sharing, local_placement
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.command import server_spec
 from megatron_alive.rollout.servers import ServerPool
@@ -88,16 +87,38 @@ def orders(agents, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(RankConnections, "accept_all", lambda *_, **__: None)
     monkeypatch.setattr(RankConnections, "call", lambda *_: [RankInfo(0, "", {}, 80 * 10**9, 1e15)])
     monkeypatch.setattr(ServerPool, "make_ready", lambda _: None)
-    monkeypatch.setattr(TrainerMemory, "fit", lambda _: None)
+    monkeypatch.setattr(TrainerMemory, "fit", lambda *_: None)
     monkeypatch.setattr(processes, "halt_all", lambda *_: None)
 
     def run(config, placement):
-        model = run_models(config)[0] if placement.models[POLICY].trainers else served_model(config)
+        model = resolve(config).models[0] if placement.of(POLICY, "trainer") else served_model("m", config.rollout)
         inputs = ModelInputs(model, tiny("qwen3"), read_architecture(tiny("qwen3")), context=256)
-        with processes.running_policies([inputs], placement, RunFolder(tmp_path), Stop()):
+        with processes.running_policies(config, [inputs], placement, RunFolder(tmp_path), Stop()):
             return {path.stem: json.loads(path.read_text()) for path in tmp_path.glob(".meeting/*/*.order")}
 
     return run
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    """Runs the first node's part of a job whose nodes got all that they need."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ, SLURMD_NODENAME="n0"))
+
+    def run(submission):
+        for number in range(submission.placement.nodes):
+            job._attempts_file(f"resources-{number}").write_text(json.dumps({"cores": 64, "memory": 10**13}))
+        job._drive(submission)
+
+    return run
+
+
+def placed(config):
+    return local_placement(resolve(config).models, config.rollout, visible_gpus())
+
+
+def sharing_of(config, on_gpu):
+    return decide_sharing(resolve(config).models, config.rollout, on_gpu)
 
 
 def option(order, name):
@@ -106,7 +127,7 @@ def option(order, name):
 
 def test_eight_gpus_of_one_machine(machine, orders):
     config = load_config("8x80gb")
-    given = orders(config, local_placement(config, visible_gpus()))
+    given = orders(config, placed(config))
     gpus = {name: order["environment"]["CUDA_VISIBLE_DEVICES"] for name, order in given.items()}
     assert gpus == {"trainer-0": "0,1,2,3"} | {f"server-{n}": str(4 + n) for n in range(4)}
     trainer = given["trainer-0"]
@@ -119,7 +140,7 @@ def test_eight_gpus_of_one_machine(machine, orders):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_tf32_is_off_whatever_the_image_sets(machine, orders, dtype):
     config = load_config("8x80gb", f"model.dtype={dtype}")
-    given = orders(config, local_placement(config, visible_gpus()))
+    given = orders(config, placed(config))
     trainer, server = (given[name]["environment"] for name in ("trainer-0", "server-0"))
     expected = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": None, "TRITON_F32_DEFAULT": None}
     if dtype == "float32":
@@ -127,34 +148,35 @@ def test_tf32_is_off_whatever_the_image_sets(machine, orders, dtype):
     assert all({name: own.get(name) for name in expected} == expected for own in (trainer, server))
 
 
-def test_on_a_shared_gpu_the_server_starts_last_and_gets_files(machine, orders, agents):
+def test_on_one_gpu_the_server_starts_last_and_takes_turns_with_the_trainer(machine, orders, agents):
     machine(gpus=1)
-    config = load_config("1x80gb")
-    server = orders(config, local_placement(config, visible_gpus()))["server-0"]
+    config = load_config("quickstart")
+    server = orders(config, placed(config))["server-0"]
     assert list(agents) == ["trainer-0", "server-0"]
-    assert (option(server, "--gpu-memory-utilization"), server["environment"]["CUDA_VISIBLE_DEVICES"]) == ("0.4", "0")
-    assert "alive_files" in option(server, "--weight-transfer-config")
+    assert (option(server, "--gpu-memory-utilization"), server["environment"]["CUDA_VISIBLE_DEVICES"]) == ("0.8", "0")
+    assert "alive_ipc" in option(server, "--weight-transfer-config")
     with pytest.raises(UserError, match="two processes on one GPU"):
-        local_placement(load_config("quickstart", "rollout.transport=nccl"), visible_gpus())
+        placed(load_config("quickstart", "rollout.transport=nccl"))
 
 
 def test_ranks_hold_servers_elsewhere_first_and_may_use_the_network(machine, orders, agents, monkeypatch):
     started_before_holding = []
     monkeypatch.setattr(ServerPool, "hold", lambda _: started_before_holding.append(list(agents)))
     config = load_config("8x80gb", "rollout.urls=[http://127.0.0.1:8000]")
-    given = orders(config, local_placement(config, visible_gpus()))
+    given = orders(config, placed(config))
     assert started_before_holding == [[]] and list(given) == ["trainer-0"]
     assert "NCCL_SOCKET_IFNAME" not in given["trainer-0"]["environment"]
 
 
 def test_ranks_share_the_cores_with_servers_that_generate_meanwhile(machine, orders):
     config = load_config("8x80gb", "rollout.max_staleness=2")
-    assert orders(config, local_placement(config, visible_gpus()))["trainer-0"]["environment"]["OMP_NUM_THREADS"] == "8"
+    assert orders(config, placed(config))["trainer-0"]["environment"]["OMP_NUM_THREADS"] == "8"
 
 
 def test_an_evaluations_servers_load_their_weights_on_gpus_of_their_own(machine, orders):
     config = load_config("model.path=m", "rollout.servers=4", "rollout.tensor=2")
-    given = orders(config, serving_placement(config, visible_gpus()))
+    models = [served_model("m", config.rollout)]
+    given = orders(config, local_placement(models, config.rollout, visible_gpus()))
     assert sorted(order["environment"]["CUDA_VISIBLE_DEVICES"] for order in given.values()) == [
         "0,1",
         "2,3",
@@ -163,7 +185,7 @@ def test_an_evaluations_servers_load_their_weights_on_gpus_of_their_own(machine,
     ]
     assert option(given["server-0"], "--load-format") == "auto"
     with pytest.raises(UserError, match="has 2 GPU"):
-        serving_placement(config, ["0", "1"])
+        local_placement(models, config.rollout, ["0", "1"])
 
 
 @pytest.mark.parametrize(("job", "kept"), [(None, []), ("7-1-0", ["7-1-0/server-0.status"])])
@@ -172,14 +194,14 @@ def test_what_earlier_attempts_left_for_their_agents_is_removed(tmp_path, job, k
         (tmp_path / ".meeting" / name).mkdir(parents=True)
         (tmp_path / ".meeting" / name / "server-0.status").touch()
     with ExitStack() as stack:
-        placement = replace(local_placement(load_config("quickstart"), []), job=job)
+        placement = replace(placed(load_config("quickstart")), job=job)
         processes.Agents(stack, placement, RunFolder(tmp_path), Stop())
         assert [f"{path.parent.name}/{path.name}" for path in tmp_path.glob(".meeting/*/*")] == kept
 
 
 def test_vllm_is_told_of_a_sigmoid_router_that_config_json_does_not_name(tiny):
     config = load_config("quickstart")
-    sharing = decide_sharing(config, on_gpu=True)
+    sharing = sharing_of(config, on_gpu=True)
     command = server_spec(config, sharing, tiny("glm4_moe"), 256, True).command
     overrides = json.loads(command[command.index("--hf-overrides") + 1])
     assert overrides == {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
@@ -188,7 +210,7 @@ def test_vllm_is_told_of_a_sigmoid_router_that_config_json_does_not_name(tiny):
 def test_vllms_own_cpu_build_needs_none_of_our_kernels(monkeypatch, tiny):
     monkeypatch.setattr("megatron_alive.rollout.cpu_kernels.version", lambda _: "0.35.0+cpu")
     config = load_config("quickstart")
-    spec = server_spec(config, decide_sharing(config, on_gpu=False), tiny("qwen3"), 256, True)
+    spec = server_spec(config, sharing_of(config, on_gpu=False), tiny("qwen3"), 256, True)
     assert "ALIVE_VLLM_CPU_KERNELS" not in spec.environment and "--enforce-eager" in spec.command
 
 
@@ -199,13 +221,12 @@ def test_only_the_gpus_that_cuda_shows_are_taken(machine, monkeypatch):
     assert visible_gpus() == []
 
 
-def test_the_headline_run_on_four_nodes(machine, agents, orders, tmp_path, monkeypatch):
+def test_the_headline_run_on_four_nodes(machine, agents, orders, drive, tmp_path, monkeypatch):
     config = load_config("qwen3-30b-a3b-base", f"run.dir={tmp_path}")
-    submission, by_node = Submission(config, Cluster(node_cache=str(tmp_path)), smoke=False), []
+    submission, by_node = Submission("training", config, Cluster(node_cache=str(tmp_path))), []
     for number in range(4):
-        monkeypatch.setenv("SLURM_PROCID", str(number))
         monkeypatch.setenv("SLURMD_NODENAME", f"n{number}")
-        with job._agents(submission):
+        with job._agents(submission, number):
             by_node.append({name: environment["CUDA_VISIBLE_DEVICES"] for name, environment in agents.items()})
         assert {environment["GLOO_SOCKET_IFNAME"] for environment in agents.values()} == {"ib0"}
         assert all("NCCL_SOCKET_IFNAME" not in environment for environment in agents.values())
@@ -220,8 +241,8 @@ def test_the_headline_run_on_four_nodes(machine, agents, orders, tmp_path, monke
     ]
 
     placements = []
-    monkeypatch.setattr(job, "train_at", lambda placement, _: placements.append(placement))
-    job._drive(submission)
+    monkeypatch.setattr(job, "train", lambda _, placement: placements.append(placement))
+    drive(submission)
     assert placements[0].host == "10.1.0.5"
     monkeypatch.setattr(
         "megatron_alive.actor.rpc.Listener", lambda *_, **__: SimpleNamespace(address=("", 0), close=int)
@@ -234,18 +255,17 @@ def test_the_headline_run_on_four_nodes(machine, agents, orders, tmp_path, monke
 
 def test_a_colocated_run_on_four_nodes_with_a_second_model_on_the_first(machine, orders, tmp_path, monkeypatch):
     config = load_config("qwen3-30b-a3b-base-colocated", "frozen-constructor", f"run.dir={tmp_path}")
-    submission, started = Submission(config, Cluster(node_cache=str(tmp_path)), smoke=False), []
+    submission, started = Submission("training", config, Cluster(node_cache=str(tmp_path))), []
 
     def note(path, _host, environment):
         model = path.parent.parent.parent.relative_to(tmp_path).name
-        started.append((os.environ["SLURM_PROCID"], model, path.name, environment["CUDA_VISIBLE_DEVICES"]))
+        started.append((str(number), model, path.name, environment["CUDA_VISIBLE_DEVICES"]))
         return ExitStack()
 
     monkeypatch.setattr(job, "local_agent", note)
     monkeypatch.setenv("SLURMD_NODENAME", "n")
-    for number in range(len(submission.machines())):
-        monkeypatch.setenv("SLURM_PROCID", str(number))
-        with job._agents(submission):
+    for number in range(submission.placement.nodes):
+        with job._agents(submission, number):
             pass
     halves = "0,1,2,3", "4,5,6,7"
     assert set(started) == {
@@ -255,20 +275,23 @@ def test_a_colocated_run_on_four_nodes_with_a_second_model_on_the_first(machine,
     }
 
     config = load_config("qwen3-30b-a3b-base-1node")
-    given = orders(config, local_placement(config, visible_gpus()))
+    given = orders(config, placed(config))
     assert given["trainer-0"]["environment"]["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
     server = given["server-1"]
     assert "--enable-sleep-mode" in server["command"] and "alive_ipc" in option(server, "--weight-transfer-config")
 
 
-def test_a_node_with_fewer_gpus_than_the_cluster_file_says():
+def test_a_node_with_fewer_gpus_than_the_cluster_file_says(machine):
+    machine(gpus=4)
     with pytest.raises(UserError, match=r"shows 4 GPU.*not 8"):
-        node.programs(Node(list(range(8))), Cluster(), list("0123"))
+        node.own_processes(Submission("training", load_config("8x80gb"), Cluster()).placement, 0, {})
 
 
 def test_a_node_without_gpus_shares_its_cores(machine):
-    given = node.programs(Node([0], {0: [1]}), Cluster(gpus_per_node=0, processes_per_node=2), [])
-    assert [environment["OMP_NUM_THREADS"] for environment in given.values()] == ["32", "32"]
+    config = load_config("quickstart", "rollout.max_staleness=1")
+    placement = Submission("training", config, Cluster(gpus_per_node=0, processes_per_node=2)).placement
+    environments = [process.environment for process in node.own_processes(placement, 0, {})]
+    assert [(own["OMP_NUM_THREADS"], own.get("CUDA_VISIBLE_DEVICES")) for own in environments] == [("32", None)] * 2
 
 
 TWO = {"eth0": "192.168.0.5", "ib0": "10.1.0.5"}
@@ -303,12 +326,11 @@ def test_loopback_is_refused_between_nodes(machine, setting, cause):
 
 def test_compile_caches_outlast_a_requeue(machine, agents, tmp_path, monkeypatch):
     cluster = Cluster(node_cache=str(tmp_path), environment={"VLLM_CACHE_ROOT": "/mine"})
-    submission, folders = Submission(load_config("8x80gb"), cluster, smoke=False), set()
-    monkeypatch.setenv("SLURM_PROCID", "0")
+    submission, folders = Submission("training", load_config("8x80gb"), cluster), set()
     monkeypatch.setenv("SLURMD_NODENAME", "n0")
     for attempt in "01":
         monkeypatch.setenv("SLURM_RESTART_COUNT", attempt)
-        with job._agents(submission):
+        with job._agents(submission, 0):
             folders.add(folder := agents["server-0"]["TRITON_CACHE_DIR"])
             os.makedirs(f"{folder}/kernel-{attempt}")  # noqa: PTH103
     assert sorted(os.listdir(*folders)) == ["kernel-0", "kernel-1"]  # noqa: PTH208
@@ -327,16 +349,18 @@ def test_users_who_all_appear_as_root_in_their_containers_get_caches_of_their_ow
     assert sorted(path.name for path in tmp_path.iterdir()) == ["megatron-alive-1001", "megatron-alive-1002"]
 
 
-def test_an_evaluations_job_has_the_compile_caches_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ, SLURMD_NODENAME="n0"))
+def test_an_evaluations_job_has_the_compile_caches_too(drive, tmp_path, monkeypatch):
     seen = {}
     monkeypatch.setattr(job, "evaluate", lambda _: seen.update(os.environ))
-    job._evaluate(Submission(load_config("8x80gb"), Cluster(node_cache=str(tmp_path)), smoke=False, evaluates=True))
+    drive(Submission("evaluation", load_config("8x80gb"), Cluster(node_cache=str(tmp_path))))
     assert seen["VLLM_CACHE_ROOT"].startswith(str(tmp_path))
 
 
-@pytest.mark.parametrize(("shared", "engine", "memory"), [(False, "nccl", "0.85"), (True, "alive_files", "0.3")])
-def test_alive_serve_on_a_gpu(machine, alive, tiny, tmp_path, monkeypatch, shared, engine, memory):
+@pytest.mark.parametrize(
+    ("settings", "engine", "memory"),
+    [((), "nccl", "0.85"), (("rollout.transport=files", "rollout.memory_share=0.3"), "alive_files", "0.3")],
+)
+def test_alive_serve_on_a_gpu(machine, alive, tiny, tmp_path, monkeypatch, settings, engine, memory):
     given = []
 
     @contextmanager
@@ -345,9 +369,9 @@ def test_alive_serve_on_a_gpu(machine, alive, tiny, tmp_path, monkeypatch, share
         yield None
         given.append(json.loads(path.with_suffix(".order").read_text()))
 
-    monkeypatch.setattr("megatron_alive.driver.serve.local_agent", stop_at_the_order)
+    monkeypatch.setattr("megatron_alive.standalone.serve.local_agent", stop_at_the_order)
     monkeypatch.setenv("ALIVE_KEY", "sixteen letters or more")
-    assert alive("serve", *babble(tmp_path, tiny("qwen3")), f"rollout.shared_gpus={shared}")[0] == 0
+    assert alive("serve", *babble(tmp_path, tiny("qwen3")), *settings)[0] == 0
     assert json.loads(option(given[0], "--weight-transfer-config")) == {"backend": engine}
     assert option(given[0], "--gpu-memory-utilization") == memory
 
@@ -358,18 +382,8 @@ def test_a_test_that_needs_more_gpus_than_there_are_is_skipped(replay, monkeypat
         replay(*ranks.layout(data=2))
 
 
-def test_a_colocated_server_on_a_node_without_a_rank_is_refused():
-    config = load_config(
-        "model.path=x", "rollout.colocate=true", "parallel.data=12", "rollout.tensor=4", "rollout.servers=3"
-    )
-    cluster = Cluster(executor="slurm", gpus_per_node=6)
-    with pytest.raises(UserError, match="the servers take more nodes than the trainer"):
-        place(config, cluster)
-    assert len(place(config.changed("rollout", servers=2), cluster)) == 2
-
-
 @pytest.mark.parametrize(("family", "has_routes"), [("qwen3_moe", True), ("qwen3", False)])
 def test_only_an_moes_server_is_asked_for_its_routes(tiny, family, has_routes):
     config = load_config("model.path=m", "actor.replay_routing=sampler")
-    command = server_spec(config, decide_sharing(config, on_gpu=True), tiny(family), 256, False).command
+    command = server_spec(config, sharing_of(config, on_gpu=True), tiny(family), 256, False).command
     assert ("--enable-return-routed-experts" in command) is has_routes

@@ -1,7 +1,6 @@
 """`alive launch` without a cluster: its checks, its script, and NeMo-Run's local executor."""
 
 import json
-import re
 import shlex
 import signal
 import subprocess
@@ -14,17 +13,27 @@ from megatron_alive import load_config
 from megatron_alive.corpus import index
 from megatron_alive.corpus.source import Source
 from megatron_alive.driver.preflight import preflight
-from megatron_alive.launch.checks import checked_config
-from megatron_alive.launch.cluster import Cluster
+from megatron_alive.launch import submission
+from megatron_alive.launch.checks import checked_submission
+from megatron_alive.launch.cluster import Cluster, parse_cluster
 from megatron_alive.launch.jobs import Job
 from megatron_alive.launch.staging import stage
 from megatron_alive.launch.submission import Submission
+from megatron_alive.plan.estimate import make_plan
 from tests.support import reference
 from tests.support.command import Command, babble, read_lines, run_command
 from tests.support.configs import MOE
 
 ROOT = Path(__file__).parents[2]
 ODD = 'it\'s $(touch hacked) `a`; "b" /nemo_run *'
+# It notes, in the rank's working directory, which file it was loaded from.
+OWN_LOSS = """
+from pathlib import Path
+
+def loss(batch):
+    Path("called").write_text(__file__)
+    return -batch.advantages * batch.logprobs
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +79,7 @@ def test_a_job_runs_its_copy_of_a_plugin_under_the_users_own_name(alive, tiny, t
     Path("own.py").write_text("def reward(solution): return 7")
     code = tmp_path / "code"
     code.mkdir()
-    stage(Submission(load_config(*settings), Cluster(executor="local"), False, False), code)
+    stage(Submission("training", load_config(*settings), Cluster(executor="local")), code)
     Path("own.py").unlink()
     assert any(b'"own.py:reward"' in file.read_bytes() for file in code.glob("*.json"))
     call = "from megatron_alive.base.plugins import load_plugin; print(load_plugin('own.py:reward')(None))"
@@ -84,15 +93,17 @@ def test_no_job_is_submitted_that_could_not_be_found_again(alive, tiny, tmp_path
     assert not (tmp_path / "nemo").exists()
 
 
-@pytest.mark.slow
-def test_an_sbatch_option_replaces_the_launchs_own(alive, tiny, tmp_path):
-    options = {"job-name": "mine", "gres": "gpu:h100:8"}
-    status, script, _ = alive(
-        "launch", *babble(tmp_path, tiny("qwen3")), *cluster(tmp_path, sbatch=options), "--dry-run"
-    )
-    assert status == 0
-    lines = re.findall(r"^#SBATCH (--(?:job-name|gres|gpus).*)", script, re.MULTILINE)
-    assert sorted(lines) == ["--gres=gpu:h100:8", "--job-name=mine"]
+def test_a_local_cluster_file_names_the_settings_that_it_does_not_use(capsys):
+    local = parse_cluster({"executor": "local", "container_image": "i", "ssh": {"host": "a"}, "setup": ["true"]})
+    assert "these have no effect: container_image, ssh." in capsys.readouterr().err
+    assert local == Cluster(executor="local", setup=("true",))
+
+
+def test_a_launch_makes_its_plan_once(tmp_path, monkeypatch):
+    plans = []
+    monkeypatch.setattr(submission, "make_plan", lambda config: plans.append(config) or make_plan(config))
+    checked = checked_submission("training", ["qwen3-30b-a3b-base"], Cluster(account="a"), dry_run=True)
+    assert stage(checked, tmp_path)["sbatch"]["mem"] != "0" and len(plans) == 1
 
 
 def test_a_folder_that_the_container_would_not_see_is_refused(alive, tiny, tmp_path):
@@ -114,20 +125,22 @@ def test_a_read_only_mount_serves_for_the_model_but_not_for_the_runs_folder(aliv
 def test_over_ssh_a_container_needs_to_be_told_where_the_index_is(capsys, cache):
     remote = Cluster(account="a", container_image="i", mounts=("/shared",), ssh={"host": "login", "user": "me"})
     paths = "model.path=/shared/m", "data.path=/shared/c.jsonl", "run.dir=/shared/run", f"data.cache={cache}"
-    checked_config(paths, remote, dry_run=True)
+    checked_submission("training", paths, remote, dry_run=True)
     assert ("read the whole corpus again" in capsys.readouterr().err) == (not cache)
 
 
 @pytest.mark.parametrize(("settings", "warns"), [((), False), (("parallel.expert=1", "parallel.data=1"), True)])
 def test_a_layout_that_does_not_fit_is_named_before_it_is_queued(tmp_path, capsys, settings, warns):
     (tmp_path / "config.json").write_text(json.dumps(MOE))
-    checked_config(["qwen3-30b-a3b-base", f"model.path={tmp_path}", *settings], Cluster(account="a"), dry_run=True)
+    settings = "qwen3-30b-a3b-base", f"model.path={tmp_path}", *settings
+    checked_submission("training", settings, Cluster(account="a"), dry_run=True)
     assert ("does not fit the h20" in capsys.readouterr().err) == warns
 
 
 def test_a_dry_run_checks_the_memory_of_a_shipped_model_without_a_network(capsys, monkeypatch):
     monkeypatch.setattr("megatron_alive.models.locate._download", lambda *_: pytest.fail("It asked the hub."))
-    checked_config(["qwen3-30b-a3b-base", "parallel.expert=1", "parallel.data=1"], Cluster(account="a"), dry_run=True)
+    settings = "qwen3-30b-a3b-base", "parallel.expert=1", "parallel.data=1"
+    checked_submission("training", settings, Cluster(account="a"), dry_run=True)
     assert "does not fit the h20" in capsys.readouterr().err
 
 
@@ -147,7 +160,9 @@ def test_a_container_reads_the_index_that_prepare_made(alive, tiny, tmp_path, mo
     settings = [*babble(shared, tiny("qwen3")), f"run.dir={shared / 'run'}"]
     assert alive("prepare", *settings)[0] == 0
     mounts = map(str, (tmp_path if sees_the_cache else shared, tiny("qwen3")))
-    config = checked_config(settings, Cluster(account="a", container_image="i", mounts=tuple(mounts)), dry_run=False)
+    config = checked_submission(
+        "training", settings, Cluster(account="a", container_image="i", mounts=tuple(mounts))
+    ).config
     assert (shared / "run" / "corpus").exists() != sees_the_cache
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "container"))
@@ -159,8 +174,8 @@ def test_a_container_reads_the_index_that_prepare_made(alive, tiny, tmp_path, mo
     ("mounts", "added"), [((), ["/tmp:/tmp"]), (("/scratch:/tmp",), []), (("/:/:ro",), ["/tmp:/tmp"])]
 )
 def test_a_containers_compile_caches_lie_on_the_nodes_disk(tmp_path, mounts, added):
-    submission = Submission(load_config("quickstart"), Cluster(account="a", container_image="i", mounts=mounts), False)
-    assert stage(submission, tmp_path)["mounts"] == [*mounts, *added]
+    described = Cluster(account="a", container_image="i", mounts=mounts)
+    assert stage(Submission("training", load_config("quickstart"), described), tmp_path)["mounts"] == [*mounts, *added]
 
 
 @pytest.mark.parametrize(
@@ -174,14 +189,10 @@ def test_a_containers_compile_caches_lie_on_the_nodes_disk(tmp_path, mounts, add
     ],
 )
 def test_an_evaluation_fills_its_node_unless_asked_for_less(tmp_path, settings, servers, gpus):
-    on_eight = Cluster(account="a")
-    config = checked_config(["model.path=a/b", *settings], on_eight, dry_run=True, evaluates=True)
-    staged = stage(Submission(config, on_eight, False, evaluates=True), tmp_path)
-    assert (Submission.read(tmp_path).config.rollout.servers, staged["nodes"], staged["gpus_per_node"]) == (
-        servers,
-        1,
-        gpus,
-    )
+    checked = checked_submission("evaluation", ["model.path=a/b", *settings], Cluster(account="a"), dry_run=True)
+    staged = stage(checked, tmp_path)
+    assert Submission.read(tmp_path).config.rollout.servers == servers
+    assert (staged["nodes"], staged["gpus_per_node"]) == (1, gpus)
 
 
 def test_a_job_is_cancelled_even_if_slurm_does_not_say_its_state(alive, tmp_path, monkeypatch):
@@ -231,10 +242,11 @@ def recorded(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_local_job_has_status_and_logs_and_saves_when_cancelled(alive, recorded, tmp_path):
+def test_a_local_job_has_status_logs_and_a_copy_of_the_users_loss_and_saves_when_cancelled(alive, recorded, tmp_path):
+    Path("own.py").write_text(OWN_LOSS)
     run = tmp_path / "a run"
     local = cluster(tmp_path, executor="local", setup=["cd /", "sleep 1", "export FROM_SETUP=$PWD"])
-    with Command(tmp_path, "launch", *recorded, f"run.dir={run}", *local) as command:
+    with Command(tmp_path, "launch", *recorded, "objective.loss=own.py:loss", f"run.dir={run}", *local) as command:
         command.until(lambda: len(read_lines(run / "metrics.jsonl")) > 2)
         assert {process.environ()["FROM_SETUP"] for process in command.processes("-u")} == {"/"}
         assert "RUNNING" in alive("status", run)[1]
@@ -243,6 +255,8 @@ def test_a_local_job_has_status_and_logs_and_saves_when_cancelled(alive, recorde
     steps = len(read_lines(run / "metrics.jsonl"))
     assert f"ENDED with status 143\n{run}: step {steps}, checkpoint step_{steps:06}" in alive("status")[1]
     assert "step 2/500" in alive("logs")[1]
+    (called,) = tmp_path.glob("nemo/**/code/called")
+    assert Path(called.read_text()).parent == called.parent.resolve()
 
 
 @pytest.mark.slow

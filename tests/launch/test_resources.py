@@ -1,28 +1,28 @@
 """The cores and memory that a job asks for, and what it does when it gets fewer."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from megatron_alive import load_config
 from megatron_alive.base.errors import UserError
-from megatron_alive.launch import apptainer, job
+from megatron_alive.launch import job
 from megatron_alive.launch.cluster import Cluster
-from megatron_alive.launch.resources import Resources, largest_node, measured_resources, resource_options
+from megatron_alive.launch.resources import (
+    Resources,
+    find_shortfall,
+    largest_node,
+    measured_resources,
+    resource_options,
+)
 from megatron_alive.launch.submission import Submission
 from megatron_alive.plan.estimate import make_plan
 
 
 def submission(recipe="qwen3-30b-a3b-base", *settings, **cluster):
-    return Submission(load_config(recipe, *settings), Cluster(account="a", **cluster), smoke=False)
+    return Submission("training", load_config(recipe, *settings), Cluster(account="a", **cluster))
 
 
 @pytest.mark.parametrize(
-    ("recipe", "cores"), [("qwen3-30b-a3b-base", "32"), ("qwen3-30b-a3b-base-colocated", "32"), ("1x24gb", "8")]
+    ("recipe", "cores"), [("qwen3-30b-a3b-base", "32"), ("qwen3-30b-a3b-base-colocated", "32"), ("1x24gb", "4")]
 )
 def test_a_job_asks_for_cores_and_for_more_memory_than_the_plan_counts(recipe, cores):
     own = submission(recipe, "optimizer.offload=false")
@@ -73,29 +73,21 @@ def test_a_job_has_no_more_than_slurm_gave_it(monkeypatch, variables, megabytes)
 @pytest.mark.parametrize(
     ("cores", "gigabytes", "cause"), [(1, 1000, "Node 4 has too few cores"), (64, 4, "Node 4 has too little memory")]
 )
-def test_gpus_are_not_wasted_on_a_node_that_got_far_too_little(tmp_path, monkeypatch, capsys, cores, gigabytes, cause):
-    monkeypatch.chdir(tmp_path)
-    done = []
-    for node in range(4):
-        job._resources_file(node).write_text(json.dumps({"cores": 16, "memory": 10**12}))
-    job._in_enough_room(submission(), done.append)
+def test_gpus_are_not_wasted_on_a_node_that_got_far_too_little(monkeypatch, capsys, cores, gigabytes, cause):
+    done, own, got = [], submission(), [Resources(16, 10**12)] * 4
+    monkeypatch.setattr(job, "train", lambda *given: done.append(given))
+    job._work(own, own.placement, got, find_shortfall(own, got))
     assert "too few cores: it got 16, and needs 32" in capsys.readouterr().err
 
-    job._resources_file(3).write_text(json.dumps({"cores": cores, "memory": gigabytes * 10**9}))
+    got[3] = Resources(cores, gigabytes * 10**9)
     with pytest.raises(UserError, match=f"{cause}.*exclusive"):
-        job._in_enough_room(submission(), done.append)
+        job._work(own, own.placement, got, find_shortfall(own, got))
     assert len(done) == 1
 
 
-@pytest.mark.parametrize(("own", "expected"), [({}, "/.singularity.d/libs"), ({"TRITON_LIBCUDA_PATH": "/a"}, "/a")])
-def test_under_apptainer_triton_finds_the_hosts_driver(own, expected):
-    lines = apptainer.node_lines(Cluster(container_runtime="apptainer"))
-    ask = "from triton.backends.nvidia.driver import libcuda_dirs; print(*libcuda_dirs())"
-    script = "\n".join([*lines, f"exec {Path(sys.executable)} -c '{ask}'"])
-    assert subprocess.check_output(["bash", "-c", script], env=os.environ | own, text=True).strip() == expected
-
-
-def test_a_job_on_gpus_is_held_to_the_partitions_nodes_that_have_some(monkeypatch):
-    listing = "batch* 256 4000000 (null)\nbatch* 64 500000 gpu:h100:8(S:0-1)\n"
-    monkeypatch.setattr("megatron_alive.launch.resources.run_on_cluster", lambda *_: listing)
+def test_a_job_on_gpus_is_held_to_the_default_partitions_nodes_that_have_some(tmp_path, monkeypatch):
+    listing = "batch* 256 4000000 (null)\nbatch* 64 500000 gpu:h100:8(S:0-1)\nother 96 900000 gpu:h200:8"
+    (tmp_path / "sinfo").write_text(f"#!/bin/sh\necho '{listing}'\n")
+    (tmp_path / "sinfo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     assert largest_node(Cluster()) == Resources(64, 500_000 * 2**20)

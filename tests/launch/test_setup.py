@@ -1,6 +1,7 @@
 """The cluster file's `setup`, `srun` and `container_runtime`, with the job's scripts run by bash in place of Slurm."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -10,13 +11,15 @@ import pytest
 from megatron_alive import load_config
 from megatron_alive.config.recipes import conf_folder
 from megatron_alive.launch import checks
-from megatron_alive.launch.cluster import parse_cluster, read_cluster
+from megatron_alive.launch.cluster import Cluster, parse_cluster, read_cluster
+from megatron_alive.launch.scripts import batch_lines, node_script
 from megatron_alive.launch.staging import stage
 from megatron_alive.launch.submission import Submission
 from tests.launch.test_launch import ODD, cluster, private_folders  # noqa: F401
 from tests.support.command import babble
 
 APPTAINER = {"container_runtime": "apptainer", "container_image": "/i.sif"}
+DRIVER = "/.singularity.d/libs"
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,7 @@ def run_scripts(tmp_path):
 
     def run(image="", **values):
         described = parse_cluster({"account": "a", "python": str(tmp_path / "show")} | values)
-        staged = stage(Submission(load_config("quickstart"), described, smoke=True), code)
+        staged = stage(Submission("smoke test", load_config("quickstart"), described), code)
         (tmp_path / "node.sh").write_text(staged["script"])
         batch = f"set -vx\ncode={code}\n{staged['setup_lines']}\nenv {image} bash {tmp_path}/node.sh\n"
         (tmp_path / "batch.sh").write_text(batch)
@@ -129,6 +132,7 @@ def test_without_a_container_a_search_path_is_as_setup_left_it(run_scripts, tmp_
         ({"setup": ["exit 0"]}, "it ended the shell with status 0"),
         ({"setup": ["set -u", "echo $UNSET"]}, "UNSET: unbound variable"),
         ({"setup": ["export PATH=/apps/bin"]}, "srun is no longer on the PATH"),
+        ({"setup": [f"false {shlex.quote(ODD)}"]}, f"`false {shlex.quote(ODD)}`: it failed"),
         (APPTAINER, "module load apptainer"),
         (APPTAINER | {"setup": ["apptainer() { :; }"]}, "container_image is '/i.sif', which"),
         (
@@ -144,10 +148,43 @@ def test_a_job_that_cannot_be_set_up_ends_with_the_cause(run_scripts, tmp_path, 
     assert (tmp_path / "code/exit-0").read_text() == "2\n"
 
 
+@pytest.mark.parametrize(("own", "expected"), [({}, DRIVER), ({"TRITON_LIBCUDA_PATH": "/a"}, "/a")])
+def test_under_apptainer_the_hosts_driver_is_found_by_triton_and_the_loader(tmp_path, own, expected):
+    ask = "from triton.backends.nvidia.driver import libcuda_dirs; print(*libcuda_dirs())"
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\necho $LD_LIBRARY_PATH\nexec {sys.executable} -c '{ask}'")
+    python.chmod(0o755)
+    described = Cluster(**APPTAINER, python=str(python), environment={"LD_LIBRARY_PATH": "/mine"} | own)
+    output = subprocess.check_output(["bash", "-c", node_script(described, tmp_path)], text=True)
+    assert output.split() == [f"/mine:{DRIVER}", expected]
+
+
+@pytest.mark.parametrize(
+    ("saves", "requeues"),
+    [
+        ([], 1),
+        (["checkpoints/step_000001", "checkpoints/step_000002"], 3),
+        (["checkpoints/step_000001.damaged"], 1),
+        (["warmup/step_000001.jsonl"], 2),
+        (["model/gsm8k.jsonl"], 2),
+    ],
+)
+def test_a_job_requeues_itself_until_two_attempts_in_a_row_add_nothing(tmp_path, saves, requeues):
+    run = tmp_path / ODD.replace("/", "")
+    slurm = "squeue() { echo RUNNING; }; scontrol() { echo $1 >> asked; }; code=$PWD"
+    script = f"{slurm}\n{batch_lines(Cluster(), str(run), None, is_smoke_test=False)}\n"
+    for attempt in range(requeues + 1):
+        assert not (tmp_path / "given-up").exists()
+        saved = [str(run / name) for name in saves[attempt : attempt + 1]]
+        work = 'for file; do mkdir -p "${file%/*}"; echo > "$file"; done'
+        subprocess.run(["bash", "-c", script + work, "-", *saved], check=True)
+    assert (tmp_path / "asked").read_text().split() == ["requeue"] * requeues
+    assert "Two jobs in a row" in (tmp_path / "given-up").read_text()
+
+
 @pytest.mark.slow
-def test_an_evaluation_in_apptainer_gets_the_gpus_and_odd_values_stay_text(alive, tiny, tmp_path):
+def test_an_evaluation_in_apptainer_gets_its_own_sbatch_options_and_odd_values_stay_text(alive, tiny, tmp_path):
     values = APPTAINER | {"mounts": [f"/{ODD}:/b:ro"], "srun": [f"--comment={ODD}", "--label"], "setup": ["ml cuda"]}
-    values["environment"] = {"LD_LIBRARY_PATH": "/mine"}
+    values["sbatch"] = {"job-name": "mine", "gres": "gpu:h100:8"}
     status, script, errors = alive("eval", tiny("qwen3"), "math500", *cluster(tmp_path, **values), "--dry-run")
     assert status == 0, errors
     srun = next(line for line in script.splitlines() if line.startswith("srun"))
@@ -157,7 +194,9 @@ def test_an_evaluation_in_apptainer_gets_the_gpus_and_odd_values_stay_text(alive
         f"--comment={ODD}", "--label", "apptainer", "exec", "--nv", "--bind", f"/{ODD}:/b:ro", "--bind", "/tmp:/tmp",
         "--bind", "/job", "--pwd", "/job/code", "/i.sif", "bash",
     ]  # fmt: skip
-    assert "--container" not in script and "/.singularity.d/libs" in script
+    assert "--container" not in script
+    options = re.findall(r"^#SBATCH (--(?:job-name|gres|gpus).*)", script, re.MULTILINE)
+    assert sorted(options) == ["--gres=gpu:h100:8", "--job-name=mine"]
     assert script.index("ml cuda") < script.index("command -v apptainer")
 
 
@@ -167,15 +206,18 @@ def test_a_teacher_whose_key_comes_from_setup_is_not_tried_without_it(tiny, tmp_
     teacher = "teacher.url=http://127.0.0.1:1/v1", "teacher.model=m", "selfplay.reviewer=teacher"
     teacher += ("teacher.key_variable=OPENAI_API_KEY",)
     described = parse_cluster({"account": "a", "container_image": "i", "mounts": ["/"], "setup": ["source ~/keys"]})
-    checks.checked_config([*babble(tmp_path, tiny("qwen3")), *teacher], described, dry_run=False)
+    checks.checked_submission("training", [*babble(tmp_path, tiny("qwen3")), *teacher], described)
     assert "OPENAI_API_KEY is unset here" in capsys.readouterr().err
 
 
 def test_a_local_job_ends_when_its_setup_fails(tmp_path):
     local = parse_cluster({"executor": "local", "setup": ["cd /", "ls /no/such/module"]})
-    script = stage(Submission(load_config("quickstart"), local, smoke=False), tmp_path)["script"]
-    assert subprocess.run(["bash", "-c", script]).returncode == 2
-    assert "Line 2 of the cluster file's setup" in (tmp_path / "given-up").read_text()
+    script = stage(Submission("training", load_config("quickstart"), local), tmp_path / "staged")["script"]
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/job.sh").write_text(script)
+    result = subprocess.run(["bash", tmp_path / "scripts/job.sh"], capture_output=True)
+    assert (result.returncode, result.stderr) == (2, b"")  # `alive logs` would show the cause twice.
+    assert "Line 2 of the cluster file's setup" in (tmp_path / "code/given-up").read_text()
 
 
 @pytest.mark.parametrize(

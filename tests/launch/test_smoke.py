@@ -13,16 +13,19 @@ from safetensors.torch import load_file, save_file
 
 from megatron_alive import load_config
 from megatron_alive.actor.cpu import Overlay
+from megatron_alive.base.errors import RunError
+from megatron_alive.config.variants import resolve
 from megatron_alive.driver.actor import Actor
-from megatron_alive.launch import job
+from megatron_alive.launch.cluster import Cluster
 from megatron_alive.launch.resources import Resources
 from megatron_alive.launch.smoke import collective, run
 from megatron_alive.launch.smoke.projection import project
 from megatron_alive.launch.smoke.steps import judge_steps, rehearsals
 from megatron_alive.launch.smoke.tiny_update import TOLERANCE, TinyUpdate
-from megatron_alive.launch.smoke.verdict import Check, Verdict
-from megatron_alive.process.placement import Placement
-from megatron_alive.process.sharing import decide_sharing
+from megatron_alive.launch.smoke.verdict import Check, Verdict, plain_settings
+from megatron_alive.launch.submission import Submission
+from megatron_alive.process.placement import local_placement
+from megatron_alive.records.folder import RunFolder
 from tests.support.command import babble, run_command
 from tests.support.models import FAMILIES
 from tests.support.ranks import actor_config, export, layout, ranks
@@ -40,7 +43,7 @@ def steps(*changes):
 
 def hours(settings, metrics, save_seconds=0):
     config = load_config("model.path=m", "checkpoint.every=0", *settings)
-    return project(config, rehearsals(config)[1], metrics, save_seconds)
+    return project(config, resolve(rehearsals(config)[1]).phases, metrics, save_seconds)
 
 
 def test_the_warm_up_and_self_play_are_weighed_apart():
@@ -108,9 +111,9 @@ def test_the_report_has_no_text_of_the_users(tmp_path):
         '[rank0]:   File "/home/hunter2/site-packages/megatron_alive/actor/trainer.py", line 7, in step\n'
         "[rank0]: torch.OutOfMemoryError: hunter2\n"
     )
-    verdict = Verdict()
-    verdict.note("steps", Check("FAILED"))
-    text = verdict.write(load_config(*settings)).read_text()
+    verdict = Verdict(RunFolder(tmp_path), {"settings": plain_settings(load_config(*settings))})
+    verdict.checks["steps"] = Check("FAILED")
+    text = verdict.write().read_text()
     assert "hunter2" not in text
     assert json.loads(text)["tracebacks"] == {"logs/trainer-0.log": ["actor/trainer.py:7", "OutOfMemoryError"]}
     assert json.loads(text)["settings"]["model.dtype"] == "bfloat16"
@@ -185,10 +188,10 @@ def test_a_local_smoke_test_with_a_teacher_that_is_down_fails_with_its_error(tin
     assert "ok       tiny update" in output and "FAILED   steps              it stopped with a ServerError" in output
 
 
-def on_two_gpu_nodes(tmp_path):
+def on_gpu_nodes(tmp_path):
     config = load_config("qwen3-30b-a3b-base", f"run.dir={tmp_path}", "rollout.python=vllm-python")
-    placement = Placement(decide_sharing(config, on_gpu=True), {})
-    return run.SmokeTest(config, run.Site(lambda _: placement, [Resources(64, 10**12)] * 2, [], 8, {}))
+    placement = Submission("smoke test", config, Cluster()).placement
+    return run.SmokeTest(config, placement, [Resources(64, 10**12)] * placement.nodes, None)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +206,7 @@ def test_servers_on_gpus_need_vllm_and_the_trainers_nccl(tmp_path, monkeypatch, 
     monkeypatch.setattr(
         run, "versions_in", lambda python: dict(servers) if python == "vllm-python" else {"nccl": "2.30.7"}
     )
-    check = on_two_gpu_nodes(tmp_path)._versions()
+    check = on_gpu_nodes(tmp_path)._versions()
     assert check.outcome == outcome and remedy in check.remedy
 
 
@@ -219,7 +222,7 @@ def test_what_the_collective_on_gpus_says(tmp_path, monkeypatch, bandwidth, wron
         "bandwidth": bandwidth,
     }
     monkeypatch.setattr(run.SmokeTest, "_time_all_reduce", lambda _: result)
-    assert on_two_gpu_nodes(tmp_path)._collective().outcome == outcome
+    assert on_gpu_nodes(tmp_path)._collective().outcome == outcome
 
 
 def test_each_gpu_of_each_node_has_a_rank_of_its_own_in_the_collective(tmp_path, monkeypatch):
@@ -233,7 +236,13 @@ def test_each_gpu_of_each_node_has_a_rank_of_its_own_in_the_collective(tmp_path,
     assert json.loads((tmp_path / "result").read_text()) == {"rank": 0}
 
 
-def test_a_local_smoke_test_takes_only_the_gpus_that_the_run_would(monkeypatch):
-    monkeypatch.setattr(job, "visible_gpus", lambda: list("01234567"))
-    site = job._this_machine(load_config("quickstart"))
-    assert (site.gpus, site.environment["CUDA_VISIBLE_DEVICES"]) == (2, "0,1")
+def test_a_local_smoke_test_takes_only_the_gpus_that_the_run_would(tmp_path, monkeypatch):
+    config, gpus, started = load_config("quickstart", f"run.dir={tmp_path}"), list("76543210"), []
+    monkeypatch.setattr(run, "visible_gpus", lambda: gpus)
+    monkeypatch.setattr(run, "COLLECTIVE_SECONDS", -1)
+    monkeypatch.setattr(run.Agents, "start", lambda _, spec, processes: started.append((spec, *processes)))
+    test = run.SmokeTest(config, local_placement(resolve(config).models, config.rollout, gpus), [], None)
+    with pytest.raises(RunError, match="did not finish an all-reduce"):
+        test._time_all_reduce()
+    ((spec, process),) = started
+    assert (spec.command[-2:], process.environment["CUDA_VISIBLE_DEVICES"]) == (["1", "2"], "7,6")

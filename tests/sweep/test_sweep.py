@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from safetensors.numpy import load_file
 
 from megatron_alive.config.recipes import conf_folder, read_config
 from megatron_alive.records.folder import RunFolder
@@ -32,17 +33,17 @@ def sweep(alive, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sweep_keeps_to_its_cap_outlives_a_failure_and_skips_what_is_finished(sweep):
+def test_a_sweep_keeps_to_its_cap_outlives_a_failure_and_skips_what_is_finished(sweep, tiny):
     Path("grid/dense_seed-0/hf").mkdir(parents=True)  # It is no run's folder, so that run fails.
     output = sweep(status=1)
     assert output.index("dense_seed-0 failed. error: run.dir") < output.index("Starting moe_seed-0")
-    Path("grid/dense_seed-0/hf").rmdir()
-    output = sweep()
-    assert "1 of 2 run(s)" in output and "Starting moe" not in output
-    dense, moe = csv.DictReader(Path("grid/sweep.csv").read_text().splitlines())
-    assert (dense["steps"], moe["steps"], moe["finished"]) == ("2", "2", "True")
+    output = sweep(status=1)
+    assert "1 of 2 run(s)" in output and "Starting dense" in output and "Starting moe" not in output
+    (moe,) = csv.DictReader(Path("grid/sweep.csv").read_text().splitlines())
+    assert (moe["steps"], moe["finished"]) == ("2", "True")
+    dense = sum(weight.size for weight in load_file(tiny("qwen3") / "model.safetensors").values())
     mlps, routers = 2 * 3 * 64 * 96, 2 * 4 * 64
-    assert int(moe["parameters"]) - 3 * mlps == int(moe["active_parameters"]) == int(dense["parameters"]) + routers
+    assert int(moe["parameters"]) - 3 * mlps == int(moe["active_parameters"]) == dense + routers
     assert "experts/max_load" in RunFolder(Path("grid/moe_seed-0")).read_metrics()[0]
     assert "optimizer.lr was" in sweep("optimizer.lr=1", status=2)
     assert "past the budget" in sweep("run.steps=1", status=2)
@@ -78,6 +79,9 @@ def test_the_grid_and_its_plots(sweep, tiny):
         write_run(Path("grid", name), 2)
         Path("grid", name, "config.yaml").write_text(json.dumps({"model": {"path": str(tiny("qwen3"))}}))
     assert sweep("--gather", **changes).count("25.0% (20.0% to 30.0%)") == 3
+    dense = sum(weight.size for weight in load_file(tiny("qwen3") / "model.safetensors").values())
+    rows = csv.DictReader(Path("grid/sweep.csv").read_text().splitlines())
+    assert {(int(row["parameters"]), int(row["active_parameters"])) for row in rows} == {(dense, dense)}
     page = Path("grid/sweep.html").read_text()
     assert all(f'alt="Against {axis}' in page for axis in ("total parameters", "active", "generated tokens", "seconds"))
 

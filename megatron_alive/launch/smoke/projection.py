@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from megatron_alive.config.phases import phase, warmup_steps
-from megatron_alive.config.schema import Config
-from megatron_alive.plan.workload import evaluation_turns, evaluations
+from megatron_alive.config.schema import Config, RunConfig
+from megatron_alive.config.variants import Phases, resolve
+from megatron_alive.plan.workload import Workload, step_workload
 from megatron_alive.records.failures import Lines
 
 # Steps are of one kind if both or neither belong to the warm-up, and they train the same terms.
@@ -36,58 +36,56 @@ class Projection:
         return f"an estimated {self.hours:,.1f} hours{price}: {', '.join(parts)}"
 
 
-def project(config: Config, rehearsal: Config, metrics: Lines, save_seconds: float) -> Projection:
+def project(config: Config, rehearsed: Phases, metrics: Lines, save_seconds: float) -> Projection:
     """Gives each of the real run's steps the time of the rehearsal's steps of its kind."""
     # The first step and the resumed one include compiling, so they count only for a kind that has no other.
     warm = metrics[1:-1]
     measured: dict[Kind, list[float]] = {}
     for step in metrics:
-        kind = _kind(rehearsal, step["step"])
-        if step in warm or kind not in (_kind(rehearsal, own["step"]) for own in warm):
-            measured.setdefault(kind, []).append(_steady_seconds(config, step))
-    steps = _steps(config, metrics)
+        kind = _kind(rehearsed, step["step"])
+        if step in warm or kind not in (_kind(rehearsed, own["step"]) for own in warm):
+            measured.setdefault(kind, []).append(_steady_seconds(step, lags=config.rollout.max_staleness > 0))
+    phases, workload, steps = resolve(config).phases, step_workload(config), _steps(config.run, metrics)
     seconds = {True: 0.0, False: 0.0}  # by whether they are the warm-up's
-    for kind, count in Counter(_kind(config, step) for step in range(1, steps + 1)).items():
+    for kind, count in Counter(_kind(phases, step) for step in range(1, steps + 1)).items():
         is_warmup, _ = kind
-        seconds[is_warmup] += count * fmean(
-            measured.get(kind) or [metrics[-1]["seconds/step"]]
-        )  # A replay may be short.
+        seconds[is_warmup] += count * fmean(measured.get(kind, [metrics[-1]["seconds/step"]]))  # A replay may be short.
 
     checkpoint = config.checkpoint
     saves_by_steps = steps // checkpoint.every if checkpoint.every else 0
     saves_by_time = sum(seconds.values()) // (60 * checkpoint.minutes) if checkpoint.minutes else 0
-    in_warmup = min(steps, warmup_steps(config))
+    in_warmup = min(steps, phases.warmup_steps)
     return Projection(
         warmup_steps=in_warmup,
         selfplay_steps=steps - in_warmup,
         warmup=seconds[True] / 3600,
         selfplay=seconds[False] / 3600,
         saves=max(saves_by_steps, saves_by_time) * save_seconds / 3600,
-        evaluations=evaluations(config, steps) * _evaluation_seconds(config, metrics[-1]) / 3600,
+        evaluations=workload.evaluations(steps) * _evaluation_seconds(workload, metrics[-1]) / 3600,
     )
 
 
-def _kind(config: Config, step: int) -> Kind:
-    return step <= warmup_steps(config), phase(config, step).terms
+def _kind(phases: Phases, step: int) -> Kind:
+    return step <= phases.warmup_steps, phases.at(step).terms
 
 
-def _steady_seconds(config: Config, step: dict[str, Any]) -> float:
+def _steady_seconds(step: dict[str, Any], lags: bool) -> float:
     """In a run that lags, generation overlaps the update. Its first and last steps do not show that."""
-    if config.rollout.max_staleness and "seconds/selfplay" in step:
+    if lags and "seconds/selfplay" in step:
         return float(max(step["seconds/selfplay"], step["seconds/update"]) + step["seconds/publish"])
     return float(step["seconds/step"])
 
 
-def _steps(config: Config, metrics: Lines) -> int:
+def _steps(run: RunConfig, metrics: Lines) -> int:
     tokens = fmean(step.get("tokens/generated", 0) for step in metrics)
-    if config.run.tokens and tokens:
-        return min(config.run.steps, max(1, round(config.run.tokens / tokens)))
-    return config.run.steps
+    if run.tokens and tokens:
+        return min(run.steps, max(1, round(run.tokens / tokens)))
+    return run.steps
 
 
-def _evaluation_seconds(config: Config, step: dict[str, Any]) -> float:
+def _evaluation_seconds(workload: Workload, step: dict[str, Any]) -> float:
     """Takes answers to be as long as this step's solutions, and to be generated as fast."""
     if not (step.get("tokens/generated") and step.get("length/solver")):
         return 0.0
-    tokens = sum(turn.outputs * min(turn.max_tokens, step["length/solver"]) for turn in evaluation_turns(config))
+    tokens = sum(turn.outputs * min(turn.max_tokens, step["length/solver"]) for turn in workload.evaluation)
     return float(tokens * step["seconds/selfplay"] / step["tokens/generated"])

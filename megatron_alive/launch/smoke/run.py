@@ -1,44 +1,46 @@
 """Takes a smoke test through its stages, the cheapest first, and stops at the first that fails."""
 
-import json
 import shutil
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
+from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.errors import Interrupted, RunError, UserError
 from megatron_alive.base.json_files import read_json
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
+from megatron_alive.base.tasks import POLL_SECONDS
 from megatron_alive.base.terminal import printable, say
 from megatron_alive.checkpoint.manifest import START, read_manifest
-from megatron_alive.config.run_models import run_models
 from megatron_alive.config.schema import Config
+from megatron_alive.config.variants import POLICY, resolve
 from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.checkpoints import check_disk
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.processes import Agents, running_ranks
-from megatron_alive.driver.train import train_at
-from megatron_alive.launch.resources import REMEDY, Needs, Resources, shortfall
+from megatron_alive.driver.train import open_run, train
+from megatron_alive.launch.resources import Resources, Shortfall
 from megatron_alive.launch.smoke.projection import project
 from megatron_alive.launch.smoke.steps import judge_steps, rehearsals
-from megatron_alive.launch.smoke.verdict import Check, Verdict, outline
+from megatron_alive.launch.smoke.verdict import Check, Verdict, outline, plain_settings
 from megatron_alive.launch.smoke.versions import server_kernels, versions_in
 from megatron_alive.models.architecture import read_architecture
 from megatron_alive.models.locate import ASSETS, locate_model
 from megatron_alive.plan.disk import disk_needs
-from megatron_alive.process.agent import POLL_SECONDS, ProcessSpec
-from megatron_alive.process.machine import Environment
-from megatron_alive.process.placement import Placement
+from megatron_alive.process.agent import ProcessSpec
+from megatron_alive.process.machine import process_environment, visible_gpus
+from megatron_alive.process.placement import Placement, Process
 from megatron_alive.records.folder import RunFolder, by_step
 from megatron_alive.rollout.command import server_python
 
 # The stages that start processes. On Slurm, every node has agents waiting for each of them.
-STAGES = COLLECTIVE, TINY_UPDATE, FIRST_STEPS, RESUMED_STEP = "collective", "tiny", "first", "resumed"
+COLLECTIVE = "collective"
+RUN_STAGES = TINY_UPDATE, FIRST_STEPS, RESUMED_STEP = "tiny", "first", "resumed"
 COLLECTIVE_SECONDS = 600
 # Between nodes, InfiniBand and its peers give several times this many bytes a second, and TCP gives less.
 SLOW_NETWORK = 5e9
@@ -49,54 +51,33 @@ NETWORK_REMEDY = (
 )
 # What to do about an exception in a stage, whose own message is printed too.
 REMEDIES = {
-    "versions": "Install the project on the nodes as docs/hardware.md says, and check rollout.python.",
+    "versions": "Install the project on the nodes as docs/scale/launching.md says, and check rollout.python.",
     "collective": NETWORK_REMEDY,
 }
 
 
-@dataclass(frozen=True)
-class Site:
-    """The machines that the smoke test has."""
-
-    placement: Callable[[str], Placement]  # of a stage's processes
-    resources: list[Resources]  # of each machine
-    needs: list[Needs]  # likewise; none for a local job, which asked for nothing
-    gpus_per_machine: int
-    environment: Environment  # for the collective, where no Slurm job has set one
-
-    @property
-    def gpus(self) -> int:
-        return self.gpus_per_machine * len(self.resources)
-
-
-def smoke_test(config: Config, site: Site) -> None:
-    """Prints the verdict on the run with this config, and raises if that run would crash or learn nothing."""
-    test, start = SmokeTest(config, site), time.monotonic()
-    with Stop() as stop:
-        test.run(stop)
-        test.verdict.show()
-        minutes = (time.monotonic() - start) / 60
-        say(f"It took {minutes:.1f} minutes. For a bug report, attach {test.verdict.write(config)}.")
-        test.delete_weights()
-    if failed := test.verdict.failed:
-        raise RunError(f"The smoke test failed at: {', '.join(failed)}.")
-    say("The smoke test passed.")
+def of_stage(placement: Placement, stage: str) -> Placement:
+    """On Slurm each stage has agents of its own, which it finds by the job's name."""
+    return replace(placement, job=f"{placement.job}-{stage}") if placement.job else placement
 
 
 class SmokeTest:
-    def __init__(self, config: Config, site: Site) -> None:
-        self._config = config
-        self._site = site
+    def __init__(self, config: Config, placement: Placement, got: list[Resources], shortfall: Shortfall | None) -> None:
+        """`config` is the real run's, but for its folder. `got` has the resources of each node."""
+        self._config, self._placement = config, placement
+        self._got, self._shortfall = got, shortfall
+        self._gpus_per_node = placement.slots_per_node if placement.sharing.on_gpu else 0
         self._folder = RunFolder(config.run.dir)
         self._tiny_folder = self._folder.path / "tiny"
         self._first, self._resumed = rehearsals(config)
+        self._stop = Stop()
+        self.verdict = Verdict(self._folder, {"settings": plain_settings(config)})
         # The stages find these out.
         self._gpu_bytes = 0
-        self._kernels = ""
         self._save_seconds = 0.0
-        self.verdict = Verdict()
 
-    def run(self, stop: Stop) -> None:
+    def run(self) -> None:
+        """Prints the verdict on the real run, and raises if that run would crash or learn nothing."""
         run_key()  # The processes inherit it.
         stages = {
             "nodes": self._nodes,
@@ -108,18 +89,25 @@ class SmokeTest:
             "projected hours": self._hours,
         }
         seconds = self.verdict.facts["seconds"] = {}
-        for point, stage in stages.items():
-            say(f"Smoke test: {point}")
-            start = time.monotonic()
-            self.verdict.note(point, self._attempt(point, stage, stop))
-            seconds[point] = time.monotonic() - start
-            self.verdict.write(self._config)  # The job may be killed at any time.
-            if self.verdict.failed:
-                return
+        with self._stop:
+            for point, stage in stages.items():
+                say(f"Smoke test: {point}")
+                start = time.monotonic()
+                self.verdict.checks[point] = self._attempt(point, stage)
+                seconds[point] = time.monotonic() - start
+                report = self.verdict.write()  # The job may be killed at any time.
+                if self.verdict.failed:
+                    break
+            self.verdict.show()
+            say(f"It took {sum(seconds.values()) / 60:.1f} minutes. For a bug report, attach {report}.")
+            self._delete_weights()
+        if failed := self.verdict.failed:
+            raise RunError(f"The smoke test failed at: {', '.join(failed)}.")
+        say("The smoke test passed.")
 
-    def _attempt(self, point: str, stage: Callable[[], Check], stop: Stop) -> Check:
+    def _attempt(self, point: str, stage: Callable[[], Check]) -> Check:
         try:
-            stop.check()
+            self._stop.check()
             return stage()
         except Interrupted as interruption:
             return Check("FAILED", f"it was stopped: {interruption}", "If that was the time limit, raise smoke_time.")
@@ -131,20 +119,17 @@ class SmokeTest:
             return Check("FAILED", f"it stopped with a {type(error).__name__}", remedy)
 
     def _nodes(self) -> Check:
-        got, needs = self._site.resources, self._site.needs
-        self.verdict.facts["nodes"] = [asdict(own) for own in got]
-        found = f"{len(got)} node(s), with {' or '.join(dict.fromkeys(map(str, got)))}"
-        if needs and (problem := shortfall(got, [own.least for own in needs])):
-            return Check("FAILED", found, f"{problem} {REMEDY}")
-        if needs and (problem := shortfall(got, [own.wanted for own in needs])):
-            return Check("warning", found, f"{problem} {REMEDY}")
+        self.verdict.facts["nodes"] = [asdict(own) for own in self._got]
+        found = f"{len(self._got)} node(s), with {' or '.join(dict.fromkeys(map(str, self._got)))}"
+        if self._shortfall:
+            return Check("FAILED" if self._shortfall.is_severe else "warning", found, self._shortfall.message)
         return Check("ok", found)
 
     def _versions(self) -> Check:
         trainer = versions_in(sys.executable)
         sides = self.verdict.facts["versions"] = {"trainer": trainer}
         found = f"trainer: {_listed(trainer, SHOWN_VERSIONS)}"
-        if not any(model.servers for model in run_models(self._config)):
+        if not any(process.kind == "server" for process in self._placement.processes):
             return Check("ok", found)
         python = server_python(self._config.rollout)
         servers = sides["servers"] = dict(trainer) if python == sys.executable else versions_in(python)
@@ -153,8 +138,7 @@ class SmokeTest:
         found += f"; servers: {_listed(servers, ('vllm', 'torch', 'cuda', 'nccl'))}"
         if "vllm" not in servers:
             return Check("FAILED", found, "The servers' Python has no vLLM. Set rollout.python to one that has.")
-        shares_a_group = self._site.placement(FIRST_STEPS).sharing.transport == "nccl"
-        if shares_a_group and servers.get("nccl") != trainer.get("nccl"):
+        if self._placement.sharing.transport == "nccl" and servers.get("nccl") != trainer.get("nccl"):
             remedy = "NCCL refuses peers of another version. Set VLLM_NCCL_SO_PATH to the trainer's libnccl.so.2."
             return Check("FAILED", found, remedy)
         return Check("ok", found)
@@ -162,33 +146,37 @@ class SmokeTest:
     def _collective(self) -> Check:
         result = self.verdict.facts["collective"] = self._time_all_reduce()
         self._gpu_bytes = result["gpu_bytes"]
-        machines = len(self._site.resources)
-        found = f"an all-reduce over {result['devices']} × {result['device']} on {machines} node(s)"
+        nodes = self._placement.nodes
+        found = f"an all-reduce over {result['devices']} × {result['device']} on {nodes} node(s)"
         if result["wrong_sums"]:
             return Check("FAILED", f"{found} gave wrong sums", "A GPU or a link is faulty. Tell the cluster's staff.")
         if result["devices"] == 1:
             return Check("ok", f"{found}, so nothing travels")
         found += f", at {result['bandwidth'] / 1e9:.2g} GB/s of bus bandwidth"
-        if self._site.gpus and machines > 1 and result["bandwidth"] < SLOW_NETWORK:
+        if self._gpus_per_node and nodes > 1 and result["bandwidth"] < SLOW_NETWORK:
             return Check("warning", found, f"That is as slow as TCP. {NETWORK_REMEDY}")
         return Check("ok", found)
 
     def _time_all_reduce(self) -> dict[str, Any]:
-        site = self._site
-        with Stop() as stop, ExitStack() as stack:
-            agents = Agents(stack, site.placement(COLLECTIVE), self._folder, stop)
+        nodes, environment = self._placement.nodes, {}
+        if not self._placement.job:  # A Slurm job's nodes have set their own.
+            environment = process_environment(visible_gpus()[: self._gpus_per_node], 1)
+            environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        with ExitStack() as stack:
+            agents = Agents(stack, of_stage(self._placement, COLLECTIVE), self._folder, self._stop)
             result = agents.meeting / "collective.json"
-            sizes = [str(len(site.resources)), str(site.gpus_per_machine)]
-            spec = ProcessSpec([sys.executable, "-m", f"{__package__}.collective", str(result), *sizes])
-            places = [site.environment | {"NODE_RANK": str(number)} for number in range(len(site.resources))]
-            agents.start(COLLECTIVE, spec, places)
+            arguments = [str(result), str(nodes), str(self._gpus_per_node)]
+            spec = ProcessSpec([sys.executable, "-m", f"{__package__}.collective", *arguments])
+            for node in range(nodes):
+                own = environment | {"NODE_RANK": str(node)}
+                agents.start(spec, [Process(POLICY, "collective", node, node, range(self._gpus_per_node), own)])
             deadline = time.monotonic() + COLLECTIVE_SECONDS
             while result not in agents.meeting.iterdir():
                 agents.check()
                 if time.monotonic() > deadline:
                     raise RunError(f"The nodes did not finish an all-reduce in {COLLECTIVE_SECONDS} s.")
                 time.sleep(POLL_SECONDS)
-            return dict(json.loads(result.read_bytes()))
+            return read_json(result)
 
     def _tiny_update(self) -> Check:
         from megatron_alive.launch.smoke.tiny_update import TOLERANCE, TinyUpdate  # Only this stage needs torch here.
@@ -197,16 +185,13 @@ class SmokeTest:
         self.verdict.facts["model"] = asdict(read_architecture(real_model))
         tiny = TinyUpdate(self._config, real_model, self._tiny_folder / "before")
         config, exported = tiny.config, self._tiny_folder / "after"
-        model = replace(run_models(self._config)[0], config=config)
-        inputs = ModelInputs(model, tiny.folder, read_architecture(tiny.folder))
-        placement = self._site.placement(TINY_UPDATE)
+        inputs = ModelInputs(resolve(config).models[0], tiny.folder, read_architecture(tiny.folder))
+        settings = actor_settings(config, inputs.model.terms)
         exported.mkdir(exist_ok=True)
-        with Stop() as stop, ExitStack() as stack:
-            ranks = stack.enter_context(
-                running_ranks(inputs, placement, Agents(stack, placement, self._folder, stop), stop)
-            )
-            self._kernels = ranks.kernels
-            self.verdict.note("kernels", Check("ok", f"trainer: {self._kernels}"))
+        with ExitStack() as stack:
+            agents = Agents(stack, of_stage(self._placement, TINY_UPDATE), self._folder, self._stop)
+            ranks = stack.enter_context(running_ranks(settings, inputs, agents, config.actor.timeout_seconds))
+            self.verdict.checks["kernels"] = Check("ok", f"trainer: {ranks.kernels}")
             Actor(ranks, config.objective, config.optimizer, steps=1).train(tiny.samples, step=1)
             ranks.export(exported)
 
@@ -222,31 +207,31 @@ class SmokeTest:
 
     def _steps(self) -> Check:
         try:
-            train_at(self._site.placement(FIRST_STEPS), self._first, is_rehearsal=True)
+            with open_run(self._first, of_stage(self._placement, FIRST_STEPS)) as run:
+                train(run, is_rehearsal=True)
         finally:  # The steps before an error may explain it.
             self._judge_steps()
         if (log := self._folder.logs / "server-0.log").exists():
-            self.verdict.note("kernels", Check("ok", f"trainer: {self._kernels}; servers: {server_kernels(log)}"))
+            trainer = self.verdict.checks["kernels"].found
+            self.verdict.checks["kernels"] = Check("ok", f"{trainer}; servers: {server_kernels(log)}")
         return self.verdict.checks["steps"]
 
     def _judge_steps(self) -> None:
-        if self._folder.memory.exists():
-            self.verdict.facts["memory"] = read_json(self._folder.memory) | {
-                "setup": None
-            }  # That has the model's path.
+        if ran_short := self._folder.memory.exists():  # Its `setup` has the model's path.
+            self.verdict.facts["memory"] = read_json(self._folder.memory) | {"setup": None}
         if metrics := self._folder.read_metrics():
-            for point, check in judge_steps(self._config, metrics, self._gpu_bytes, self._folder.memory.exists()):
-                self.verdict.note(point, check)
+            self.verdict.checks.update(judge_steps(self._config, metrics, self._gpu_bytes, ran_short))
 
     def _resume(self) -> Check:
         before = self._folder.read_metrics()
-        train_at(self._site.placement(RESUMED_STEP), self._resumed, is_rehearsal=True)
+        with open_run(self._resumed, of_stage(self._placement, RESUMED_STEP)) as run:
+            train(run, is_rehearsal=True)
         self._judge_steps()
         if self._folder.read_metrics()[: len(before)] != before:
             return Check("FAILED", "the second run began again", "The nodes must all see run.dir at the same path.")
         self._save_seconds = read_manifest(by_step(self._folder.checkpoints)[len(before)])["save_seconds"]
         found = f"saved step {len(before)} in {self._save_seconds:,.1f} s, and went on from it in new processes"
-        self.delete_weights()
+        self._delete_weights()
         needs = disk_needs(self._config, read_architecture(locate_model(self._config.model.path, ASSETS)))
         try:
             check_disk(self._folder, needs)
@@ -256,14 +241,16 @@ class SmokeTest:
         return Check("ok", found)
 
     def _hours(self) -> Check:
-        projection = project(self._config, self._resumed, self._folder.read_metrics(), self._save_seconds)
-        self.verdict.facts["projection"] = asdict(projection) | {"hours": projection.hours, "gpus": self._site.gpus}
+        gpus = self._placement.nodes * self._gpus_per_node
+        rehearsed = resolve(self._resumed).phases
+        projection = project(self._config, rehearsed, self._folder.read_metrics(), self._save_seconds)
+        self.verdict.facts["projection"] = asdict(projection) | {"hours": projection.hours, "gpus": gpus}
         basis = "It has every solution reviewed, and lengths that stay as they are. Queueing and starts are extra."
-        return Check("ok", projection.describe(self._site.gpus), basis)
+        return Check("ok", projection.describe(gpus), basis)
 
-    def delete_weights(self) -> None:
+    def _delete_weights(self) -> None:
         folder = self._folder
-        models = [folder.of_model(model.name) for model in run_models(self._config)]
+        models = [folder.of_model(model.name) for model in resolve(self._config).models]
         exports = [weights for own in models for weights in (own.export, own.adapter)]
         for weights in (self._tiny_folder, folder.checkpoints, folder.best, folder.path / START, *exports):
             shutil.rmtree(weights, ignore_errors=True)

@@ -16,9 +16,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_alive.base.json_files import read_json
-from megatron_alive.config.schema import Config, LoraConfig, ObjectiveConfig, OptimizerConfig
+from megatron_alive.config.keys import config_from, stated_values
+from megatron_alive.config.schema import Config
 from megatron_alive.objective.samples import Sample
 
+SHARED_SETTINGS = ("model.", "parallel.", "actor.", "optimizer.offload", "objective.algorithm")
 VOCABULARY = 1024
 MLP_WIDTH = 64
 PROMPTS, PROMPT_TOKENS, RESPONSES = 4, 40, 4
@@ -41,16 +43,14 @@ class TinyUpdate:
         gradients = {name: own.grad for name, own in self._model.named_parameters() if own.grad is not None}
         rate = LARGEST_CHANGE * EPSILON / max(float(gradient.abs().max()) for gradient in gradients.values())
         self._expected = {name: -rate * gradient / (gradient.abs() + EPSILON) for name, gradient in gradients.items()}
-        optimizer = OptimizerConfig(
-            lr=rate, epsilon=EPSILON, weight_decay=0, max_grad_norm=1e9, offload=config.optimizer.offload
-        )
-        objective = ObjectiveConfig(algorithm=config.objective.algorithm)
-        config = config.model_copy(update={"optimizer": optimizer, "objective": objective, "lora": LoraConfig()})
-        config = config.changed("model", path=str(folder)).changed("selfplay", temperature=1.0)
-        self.config = config.changed("actor", freeze_router=False, replay_routing=False)
+        # Everything that the run does not share with this update keeps its default.
+        shared = {key: value for key, value in stated_values(config).items() if key.startswith(SHARED_SETTINGS)}
+        own = {"model.path": str(folder), "actor.freeze_router": False, "actor.replay_routing": False}
+        adam = {"lr": rate, "epsilon": EPSILON, "weight_decay": 0, "max_grad_norm": 1e9}
+        self.config = config_from(shared | own | {f"optimizer.{key}": value for key, value in adam.items()})
 
     def _backward(self) -> None:
-        """Before any weight has moved, every ratio is 1, so GRPO's and GSPO's gradients are both this one."""
+        """Before any weight has moved, every ratio is 1, so every algorithm's gradient is this one."""
         for sample in self.samples:
             ids = torch.from_numpy(np.concatenate([sample.prompt_ids, sample.response_ids])).long()
             logits = self._model(ids[None]).logits[0, PROMPT_TOKENS - 1 : -1]

@@ -3,15 +3,15 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.terminal import say
 from megatron_alive.base.version import source_commit
-from megatron_alive.config.recipes import flatten
+from megatron_alive.config.keys import SETTINGS, flatten
 from megatron_alive.config.schema import Config
 from megatron_alive.records.folder import RunFolder
 
@@ -22,12 +22,6 @@ POINTS = (
 REPORT = "smoke-report.json"
 LABEL_WIDTH = 28
 LINE_WIDTH = 120
-# Settings with text may hold a secret or a document. These can only be one of a few words.
-CHOICES = (
-    "model.dtype", "objective.algorithm", "actor.recompute", "actor.kernels", "actor.compile", "actor.dispatcher",
-    "actor.replay_routing", "rollout.transport", "selfplay.task", "selfplay.solver", "selfplay.reviewer",
-    "selfplay.reviews", "prompts.style",
-)  # fmt: skip
 # A line of a traceback, or the type of an exception. Its message may quote anything, and is left out.
 TRACEBACK = re.compile(
     r'File "[^"]*/(?P<file>\w+/\w+\.py)", line (?P<line>\d+)|\b(?P<type>[A-Z]\w*(?:Error|Exception))(?=: )', re.ASCII
@@ -46,12 +40,9 @@ class Check:
 
 @dataclass
 class Verdict:
+    folder: RunFolder  # the smoke test's own
+    facts: dict[str, Any]  # for the report alone
     checks: dict[str, Check] = field(default_factory=lambda: dict.fromkeys(POINTS, Check("not run")))
-    facts: dict[str, Any] = field(default_factory=dict)  # for the report alone
-
-    def note(self, point: str, check: Check) -> None:
-        assert point in POINTS
-        self.checks[point] = check
 
     @property
     def failed(self) -> list[str]:
@@ -65,14 +56,13 @@ class Verdict:
             lines += textwrap.wrap(check.remedy, LINE_WIDTH, initial_indent=indent, subsequent_indent=indent)
         say("\n".join(lines))
 
-    def write(self, config: Config) -> Path:
+    def write(self) -> Path:
         """Writes the report into the smoke test's folder, and returns its path."""
-        folder = RunFolder(config.run.dir)
+        folder = self.folder
         report = {
             "commit": source_commit(),
             "checks": {point: asdict(check) for point, check in self.checks.items()},
             **self.facts,
-            "settings": _plain_settings(flatten(config.model_dump(mode="json"))),
             "steps": folder.read_metrics(),
             "tracebacks": dict(_tracebacks(folder.path)) if self.failed else {},
         }
@@ -81,14 +71,17 @@ class Verdict:
         return folder.path / REPORT
 
 
-def _plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Keeps the numbers, switches and choices. The keys within a mapping are the user's own, so those go too."""
-    ours = flatten(Config().model_dump(mode="json"))
+def plain_settings(config: Config) -> dict[str, Any]:
+    """Returns the numbers, switches and choices. Any other text may hold a secret or a document."""
     return {
         key: value
-        for key, value in settings.items()
-        if key in ours and (key in CHOICES or isinstance(value, int | float))
+        for key, value in flatten(config.model_dump(mode="json")).items()
+        if isinstance(value, int | float) or _is_a_choice(value, SETTINGS[key].annotation)
     }
+
+
+def _is_a_choice(value: object, annotation: object) -> bool:
+    return any(value == choice or _is_a_choice(value, choice) for choice in get_args(annotation))
 
 
 def outline(traceback: str) -> list[str]:
