@@ -45,3 +45,26 @@ def test_a_mistake_in_a_loss_is_named_before_any_rank_starts(tmp_path, returned,
     (tmp_path / "mine.py").write_text(f"def loss(given):\n    return {returned}\n")
     with pytest.raises(UserError, match=message):
         check_own_loss(f"{tmp_path}/mine.py:loss")
+
+
+FAILS_ON_THE_RANKS = """
+import os
+
+def loss(given):
+    if "RANK" in os.environ:
+        raise ValueError("only on real samples")
+    return -given.logprobs * given.advantages
+"""
+
+
+@pytest.mark.slow
+def test_a_loss_that_fails_on_the_last_stage_ends_the_run_with_its_line(replay, tmp_path):
+    (tmp_path / "mine.py").write_text(FAILS_ON_THE_RANKS)
+    output = replay("objective.loss=mine.py:loss", "parallel.pipeline=2", status=2)
+    assert "objective.loss raised ValueError: only on real samples" in output and 'mine.py", line 6' in output
+
+
+def test_a_run_tries_its_loss_before_it_makes_its_folder(replay, tmp_path):
+    (tmp_path / "mean.py").write_text("def loss(given):\n    return given.logprobs.mean()\n")
+    assert "must return each token's loss" in replay("objective.loss=mean.py:loss", status=2)
+    assert not (tmp_path / "run").exists()
