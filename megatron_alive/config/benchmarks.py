@@ -19,7 +19,6 @@ TABLE_1 = ("mmlu-pro", "supergpqa", "bbeh", "math500", "gsm8k", "aime24")
 # AIME has 30 questions, so a single answer to each could not show a gain of a few points.
 USUAL_SAMPLES = {"aime24": 32, "aime25": 32}
 HELD_OUT = "heldout"
-JUDGE_NAMES = ("auto", "exact", "number", "letter", "formula")
 # A user's name becomes a file's name, part of a metric's key, and a row or column of tables.
 OWN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 # The table of `alive eval` and that of a sweep have rows and columns of these names, and of these endings.
@@ -68,12 +67,6 @@ def samples_for(settings: EvalConfig, name: str) -> int:
     """Returns how many answers each question of an eval set gets."""
     usual = 1 if settings.temperature == 0 else USUAL_SAMPLES.get(name, 1)
     return custom_settings(settings, name).samples or settings.samples or usual
-
-
-def own_judges(settings: EvalConfig) -> list[str]:
-    """Returns the user's functions that judge the chosen benchmarks."""
-    judges = (custom_settings(settings, name).judge for name in chosen_benchmarks(settings))
-    return [judge for judge in judges if ":" in judge]
 
 
 def benchmark_problems(settings: EvalConfig) -> Iterator[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
-from megatron_alive.config.schema import Config, ParallelConfig
+from megatron_alive.config.schema import ParallelConfig
 from megatron_alive.models.adapters import Lora
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import distinct_layers
@@ -61,15 +61,6 @@ def nearest_layouts(parallel: ParallelConfig, architecture: Architecture) -> lis
         return sum(abs(math.log(value / getattr(parallel, key))) for key, value in layout)
 
     return sorted(valid_layouts(parallel.processes, architecture), key=distance)[:SUGGESTED_LAYOUTS]
-
-
-def model_problems(config: Config, architecture: Architecture) -> Iterator[str]:
-    """Checks the actor's and the servers' layouts, which needs only the model's config.json."""
-    yield from layout_problems(config.parallel, architecture)
-    if config.lora.adapters and config.parallel.pipeline <= architecture.layers:
-        yield from lora_problems(config.lora.adapters, config.parallel.pipeline, architecture)
-    if config.generates:
-        yield from server_problems(config.rollout.tensor, architecture)
 
 
 def architecture_problems(

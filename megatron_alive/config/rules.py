@@ -21,8 +21,6 @@ from megatron_alive.config.schema import (
 from megatron_alive.config.variants import Phases, resolve
 from megatron_alive.text.templates import COLUMN_FIELD, FIELDS, HINTS, parse, template_problems
 
-BUILT_IN_CHOICES = ("constructor", "matcher", "solver_reward", "constructor_reward")
-
 
 def broken_rules(config: Config) -> Iterator[str]:
     """Yields a message for each rule that the settings break. A replay has no rollouts, so few rules apply to it."""
@@ -132,10 +130,6 @@ def _teacher_rules(teacher: TeacherConfig, warmup_steps: int, branch_from: str) 
         yield "A staged warm-up plays the starting weights, so it does not go with run.branch_from."
     if teacher.stage != "live" and teacher.warmup_trains == "all":
         yield "teacher.warmup_trains is all, but a staged warm-up has only the starting weights' solutions."
-
-
-def missing_endpoints(config: Config) -> Iterator[str]:
-    return endpoint_problems(resolve(config).endpoints())
 
 
 def endpoint_problems(endpoints: dict[str, EndpointConfig]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
@@ -64,12 +64,6 @@ class ModelConfig(Section):
 
 
 class SourceConfig(Section):
-    # The settings that change how a source is read. Each combination of them gets its own cached index.
-    READING: ClassVar = (
-        "preset", "subset", "split", "formats", "column", "template", "question", "solution", "answer", "records",
-        "encoding",
-    )  # fmt: skip
-
     path: Free[Annotated[str, Trait.DATA]] = ""
     """The corpus to train on: a file, folder or glob; a hub dataset as `hf:owner/name`; `builtin:sample`, a small
     model-written corpus; or `builtin:equations`, a generated one.
@@ -643,10 +637,6 @@ class RolloutConfig(Section):
     colocate: bool = False
     """Has the trainer and the servers take turns on the same GPUs. The servers sleep during the update, and the trainer
     moves its state to host memory while they generate. This is implied on a machine with one GPU.
-    """
-    shared_gpus: bool = False
-    """Runs the vLLM servers on the trainer's GPUs without taking turns, so both keep their memory all the time. Without
-    `rollout.colocate`, this is implied on a machine with one GPU.
     """
     memory_share: Share | None = None
     """The fraction of each GPU's memory that a server may use for its weights and KV cache (vLLM's

@@ -93,11 +93,6 @@ def _settings_of_begun_run(folder: RunFolder) -> dict[str, Any]:
     return read_saved_settings(folder) if folder.has_begun() else {}
 
 
-def has_legacy_order(folder: RunFolder) -> bool:
-    """Whether the run drew documents in the first release's order, which it must then keep. See `Corpus`."""
-    return bool(_settings_of_begun_run(folder).get("written_by.legacy_order"))
-
-
 def began_in_format_1(folder: RunFolder) -> bool:
     return _settings_of_begun_run(folder).get(FIRST_FORMAT) == 1
 
