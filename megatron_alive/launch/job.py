@@ -54,9 +54,14 @@ def main() -> int:
     return exit_status(partial(_follow, submission, number))
 
 
+def _attempt() -> str:
+    """Returns how often Slurm has requeued this job."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0")
+
+
 def _attempts_file(name: str) -> Path:
-    """Returns a file through which the nodes talk. Each time that Slurm requeues the job, they get new ones."""
-    return Path(f"{name}-{os.environ.get('SLURM_RESTART_COUNT', '0')}")
+    """Returns a file through which the nodes of this attempt talk."""
+    return Path(f"{name}-{_attempt()}")
 
 
 def _wait_for(*files: Path) -> None:
@@ -149,7 +154,7 @@ def _agents(submission: Submission, number: int) -> Iterator[Placement]:
     cluster, folder = submission.cluster, RunFolder(submission.config.run.dir)
     interface, host = node.network(cluster, submission.placement.nodes)
     job_end = os.environ.get("ALIVE_JOB_END", "")  # from shell/requeue.sh
-    job = f"{os.environ.get('SLURM_JOB_ID')}-{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    job = f"{os.environ.get('SLURM_JOB_ID')}-{_attempt()}"
     placement = replace(submission.placement, host=host, job=job, ends_at=float(job_end) if job_end.isdigit() else None)
     shared = node.compile_caches(cluster)
     # A run on one node still needs the network if it publishes to servers that are elsewhere.

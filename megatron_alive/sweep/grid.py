@@ -3,13 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product, zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.credentials import refuse_secrets
@@ -22,6 +21,7 @@ MOST_STEPS = 100_000  # the step limit of a sweep that only counts tokens
 MOST_RUNS = 10_000
 LONGEST_NAME = 250  # bytes: a file's name takes 255, and a run's recipe adds `.yaml` to the run's
 Seeds = Annotated[tuple[Whole, ...], Field(min_length=1)]
+Recipes = Annotated[tuple[Name, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
 class Upcycling(Section):
@@ -30,7 +30,7 @@ class Upcycling(Section):
 
 
 class Backbone(Section):
-    inherits: Name | tuple[Name, ...] = ()
+    inherits: Recipes = ()
     settings: dict[str, Any] = Field(default={})
     seeds: Seeds | None = None
     upcycle: Upcycling | None = None
@@ -42,7 +42,7 @@ class SweepFile(Section):
     tokens: Count | None = None
     jobs: Count = 1
     seeds: Seeds = (0,)
-    inherits: Name | tuple[Name, ...] = ()
+    inherits: Recipes = ()
     settings: dict[str, Any] = Field(default={})
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default={})
     backbones: Annotated[dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Backbone], Field(min_length=1)]
@@ -94,7 +94,7 @@ def _runs_of_variant(sweep: SweepFile, name: str, varied: dict[str, Any], file: 
     refuse_secrets(varied)  # They become part of the run's name.
     backbone = sweep.backbones[name]
     variant = "_".join([name, *(_label(key, value) for key, value in varied.items())])
-    parents = [str(find_recipe(parent, file.parent)) for parent in _listed(sweep.inherits) + _listed(backbone.inherits)]
+    parents = [str(find_recipe(parent, file.parent)) for parent in sweep.inherits + backbone.inherits]
     budget = {"run.steps": sweep.steps or MOST_STEPS, "run.tokens": sweep.tokens or 0}
     settings = {"inherits": parents} | flatten(sweep.settings) | flatten(backbone.settings) | varied | budget
     runs = []
@@ -110,7 +110,3 @@ def _runs_of_variant(sweep: SweepFile, name: str, varied: dict[str, Any], file: 
 def _label(key: str, value: Any) -> str:
     """Turns a setting into a piece of a folder's name: optimizer.lr=0.1 becomes lr-0.1."""
     return re.sub(r"[^\w.+-]+", "-", f"{key.rpartition('.')[2]}-{value}")
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
