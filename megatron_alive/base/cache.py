@@ -1,1 +1,0 @@
-from megatron_alive.base.disk import cache_folder  # noqa: F401
