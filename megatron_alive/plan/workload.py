@@ -147,8 +147,3 @@ def _teacher_calls(selfplay: SelfPlayConfig, teacher: TeacherConfig, steps: int)
     reviewed_steps = {"teacher": steps, "policy": min(teacher.warmup_steps, steps)}.get(selfplay.reviewer, 0)
     reviews = selfplay.documents_per_step * selfplay.tasks_per_document * selfplay.solutions_per_task
     return reviewed_steps * min(reviews, teacher.reviews_per_step or reviews)
-
-
-# TRANSITION
-evaluation_turns = lambda config: step_workload(config).evaluation  # noqa
-evaluations = lambda config, steps: step_workload(config).evaluations(steps)  # noqa

@@ -209,18 +209,3 @@ def _reasons_against_turns(models: Sequence[RunModel], rollout: RolloutConfig, o
         )
     if on_gpu and (rollout.memory_share or 0) * len(models) > 1:
         yield "both models' servers are then awake at once. Set rollout.memory_share below 0.5"
-
-
-# TRANSITION: until every caller has moved.
-from megatron_alive.process import earlier  # noqa: E402
-from megatron_alive.process.earlier import (  # noqa: E402, F401
-    Node,
-    fill_nodes,
-    has_a_server_without_ranks,
-    job_placement,
-    serving_placement,
-    share_machines,
-)
-
-_new = local_placement
-local_placement = lambda *given: _new(*given) if len(given) == 3 else earlier.local_placement(*given)  # type: ignore  # noqa

@@ -12,6 +12,12 @@ from megatron_alive.plan.roofline import row_flops
 from tests.support.configs import GPU_RECIPES, MODELS
 
 TRACES = {}
+# These run the same lines as another recipe, at other sizes.
+OTHER_SIZES = ("instruct", "colocated", "qwen3-4b", "x80gb")
+RECIPES = [
+    pytest.param(recipe, marks=[pytest.mark.extended] if any(part in recipe for part in OTHER_SIZES) else [])
+    for recipe in GPU_RECIPES
+]
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +35,7 @@ def tracing_each_trainer_once(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", GPU_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_it_passes_the_trace_fits_its_gpu_and_is_within_15_percent_of_the_quick_estimate(plan, recipe):
     config = load_config(recipe)
     result = plan(recipe, "--trace", "--json", model=MODELS[config.model.path][0])
