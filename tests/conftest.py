@@ -17,12 +17,18 @@ with suppress(ModuleNotFoundError):  # `make test-gpu` does without it.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-LONGEST_FILES = ("test_model_recipes.py", "test_slurm.py", "test_live.py", "test_tutorial.py", "test_quickstart.py")
+# In the order in which they start. Those that mostly wait come first, while there is other work for the cores.
+LONGEST_FILES = (
+    "test_slurm.py", "test_live.py", "test_parity.py", "test_experiments.py", "test_model_recipes.py",
+    "test_tutorial.py", "test_quickstart.py", "test_faults.py",
+)  # fmt: skip
 
 
 def pytest_collection_modifyitems(items):
-    """Starts the longest files first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+    """Starts the longest files first and those without a slow test last, so that the workers end together."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    places = {name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: (item.path not in slow, places.get(item.path.name, len(places))))
 
 
 def pytest_collection_finish():

@@ -39,16 +39,16 @@ REWARDS = PLUGINS.with_name("rewards.py")
 
 
 @pytest.fixture(scope="module")
-def servers(tiny, tmp_path_factory):
-    """The second has a model of its own, and serves as the teacher or the constructor."""
+def servers(tiny, vllm_python, tmp_path_factory):
+    """The second is forked. It has a model of its own, and serves as the teacher or the constructor."""
     folder, ports = tmp_path_factory.mktemp("servers"), [free_port(), free_port()]
     key, urls = {"ALIVE_KEY": run_key(), "OMP_NUM_THREADS": "1"}, [f"http://127.0.0.1:{port}" for port in ports]
     first = [*babble(folder, tiny("qwen3", babbles=True)), "data.max_tokens=160", "--port", ports[0]]
-    second = [*babble(folder, tiny("qwen2", babbles=True)), "--port", ports[1]]
+    second = [*babble(folder, tiny("qwen2", babbles=True)), f"rollout.python={vllm_python}", "--port", ports[1]]
 
     def is_up(url):
         try:
-            return httpx.get(f"{url}/health", headers=authorization()).is_success
+            return httpx.get(f"{url}/health", headers=authorization(), verify=False).is_success
         except httpx.HTTPError:
             return False
 
@@ -501,12 +501,13 @@ def test_a_server_serves_one_run_at_a_time_and_versions_name_their_run(alive, tr
         assert "is held by another run" in alive(*scoring, "more")[2]
 
 
-def test_a_tied_model_with_a_head_of_its_own_is_served_with_it(alive, tiny, tmp_path, monkeypatch):
+def test_a_tied_model_with_a_head_of_its_own_is_served_with_it(alive, tiny, vllm_python, tmp_path, monkeypatch):
     """Its server starts without weights, so nothing in them can tell it."""
     fork_the_drivers_ranks(monkeypatch)
     model = shutil.copytree(tiny("qwen3", babbles=True, tie_word_embeddings=False), tmp_path / "model")
     edit_config(model, tie_word_embeddings=True)
-    assert alive("train", *babble(tmp_path, model), f"run.dir={tmp_path / 'run'}", "run.steps=1")[0] == 0
+    settings = *babble(tmp_path, model), f"rollout.python={vllm_python}", f"run.dir={tmp_path / 'run'}", "run.steps=1"
+    assert alive("train", *settings)[0] == 0
     assert read_lines(tmp_path / "run/metrics.jsonl")[0]["logprob_gap"] < 1e-3
 
 

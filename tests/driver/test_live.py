@@ -16,7 +16,7 @@ from tests.support.ranks import fork_the_drivers_ranks, layout
 pytestmark = pytest.mark.slow
 
 
-def test_an_moe_on_four_ranks_outlives_its_servers_and_resumes(alive, replay, tiny, tmp_path):
+def test_an_moe_on_four_ranks_outlives_its_servers_and_resumes(alive, replay, tiny, vllm_python, tmp_path):
     sizes, run, steps = layout(tensor=2, expert=2, pipeline=2), tmp_path / "live", 9
     settings = [
         *babble(tmp_path, tiny("qwen3_moe", babbles=True)),
@@ -46,7 +46,9 @@ def test_an_moe_on_four_ranks_outlives_its_servers_and_resumes(alive, replay, ti
     changed.write_text((tmp_path / "corpus.jsonl").read_text().replace("nnn", "nno"))
     assert "The corpus is not the one" in alive("train", *settings, f"data.path={changed}")[2]
 
-    assert f"after step {stopped_at}" in run_command(tmp_path, "train", *settings, *sizes)
+    # With forked ranks and a forked server. The headline recipe's test resumes through the real command.
+    status, output, errors = alive("train", *settings, *sizes, f"rollout.python={vllm_python}")
+    assert status == 0 and f"after step {stopped_at}" in output + errors, errors
     metrics = assert_healthy(run, steps)
     assert all(line["experts/max_load"] > 1 for line in metrics)
     assert any(line["clipped"] > 0 for line in metrics)

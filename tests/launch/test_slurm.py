@@ -16,7 +16,7 @@ from megatron_alive import load_config
 from megatron_alive.config.benchmarks import TABLE_1
 from megatron_alive.launch.launcher import ensure_launcher
 from megatron_alive.models.locate import locate_model
-from tests.launch.test_launch import ODD, ROOT
+from tests.launch.test_launch import ODD, OWN_LOSS, ROOT
 from tests.support import reference
 from tests.support.command import ALIVE, babble, read_lines, wait_for
 from tests.support.health import assert_healthy
@@ -98,8 +98,11 @@ def test_a_job_on_three_nodes_is_signalled_saves_is_requeued_and_finishes(slurm,
         *layout(expert=2, data=2),
         f"run.dir={run}",
         f"run.steps={steps}",
+        "objective.loss=own.py:loss",
     ]
+    (slurm.home / "own.py").write_text(OWN_LOSS)
     job, _ = slurm.launch(*settings, environment={"ODD": "a 'b' $c"})
+    (slurm.home / "own.py").unlink()  # The ranks on both nodes must find the job's copy.
     slurm.until(job, lambda: read_lines(run / "metrics.jsonl"))
     programs = {}
     for process in slurm.ours():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from megatron_alive import load_config
-from megatron_alive.config.phases import phase, played_prompts
+from megatron_alive.config.variants import resolve
 from megatron_alive.rollout.endpoint import Reply
 from megatron_alive.rollout.request import Completion
 from megatron_alive.selfplay.metrics import selfplay_metrics
@@ -32,7 +32,10 @@ def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0):
     async def ask(message, _):
         return Reply(script(message), False, 0)
 
-    policy, current = Sampler(Prompts(played_prompts(config), tokenizer), 10**5, 1.0, generate), phase(config, step)
+    policy, current = (
+        Sampler(Prompts(resolve(config).prompts, tokenizer), 10**5, 1.0, generate),
+        resolve(config).phases.at(step),
+    )
     roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask), trust)
     episodes = asyncio.run(SelfPlay(config.selfplay, config.objective, policy, roles).play(documents, 0, step))
     filters = config.objective.filter_groups

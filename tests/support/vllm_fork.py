@@ -55,7 +55,7 @@ def ask(address, *arguments):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The agent ignores it, but vLLM would not.
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.connect(address)
-        request = {"arguments": arguments[2:], "environment": dict(os.environ), "folder": os.getcwd()}
+        request = {"arguments": arguments[2:], "environment": dict(os.environ), "folder": str(Path.cwd())}
         request["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)
         socket.send_fds(connection, [json.dumps(request).encode()], [sys.stderr.fileno()])
         status = int(connection.recv(REQUEST_BYTES))

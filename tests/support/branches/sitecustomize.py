@@ -1,7 +1,7 @@
 """Notes each branch that this process takes in the modules that pyproject.toml gives to coverage.py.
 
 Before Python 3.14, coverage.py measures branches only by tracing every call in the process, and with torch and Megatron
-that makes a test take 1.7 times as long. This listens to the measured modules alone, and leaves the rest to coverage.py.
+that makes a test take 1.7 times as long. This listens to the measured modules alone. coverage.py still judges them.
 
 It starts when it is imported, if $BRANCHES_FILE is set. With this folder on PYTHONPATH, every new Python imports it.
 """
