@@ -943,7 +943,3 @@ class Config(Section):
     @property
     def teacher_template(self) -> str:
         return self.teacher.template or self.prompts.reviewer.template
-
-    def changed(self, section: str, **values: object) -> "Config":
-        """Returns a copy with these values replaced in one section. The new values are not validated."""
-        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
