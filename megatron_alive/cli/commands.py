@@ -58,7 +58,7 @@ def play(arguments: Namespace) -> None:
 
         with collecting(problems):
             page.check_page_path(arguments.report)
-    played = play(config, arguments.documents, problems)
+    played = play(config, max(1, arguments.documents), problems)
     if arguments.out:
         arguments.out.write_bytes(encode_lines(played.episodes))
     if arguments.report:
