@@ -99,10 +99,8 @@ def place(models: Sequence[RunModel], rollout: RolloutConfig, slots: int, sharin
     processes = []
     free = 0  # the first free slot, counted through all the nodes
     for model in models:
-        if sharing.colocated:
-            free = 0
-        else:
-            free = _first_with_room(free, model.ranks + model.servers * rollout.tensor, slots)
+        needed = model.ranks + model.servers * rollout.tensor
+        free = 0 if sharing.colocated else _first_with_room(free, needed, slots)
         for number, done in enumerate(range(0, model.ranks, slots)):
             node, first = divmod(free + done, slots)
             ranks = min(slots, model.ranks - done)
