@@ -26,7 +26,7 @@ GAP_REMEDY = (
 def rehearsals(config: Config) -> tuple[Config, Config]:
     """Returns two runs in the same folder: one that saves and stops, and one that resumes it for a last step."""
     last = min(STEPS, config.run.steps) if config.run.replay else STEPS
-    changes = {
+    changes: dict[str, object] = {
         "teacher.warmup_steps": min(1, resolve(config).phases.warmup_steps),
         "objective.turns": (1, 1) if config.objective.turns else None,  # Each model gets a step.
         # These steps are too few for the reviewer to earn trust, and the longest steps are those with every review.
