@@ -32,10 +32,8 @@ def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0):
     async def ask(message, _):
         return Reply(script(message), False, 0)
 
-    policy, current = (
-        Sampler(Prompts(resolve(config).prompts, tokenizer), 10**5, 1.0, generate),
-        resolve(config).phases.at(step),
-    )
+    resolved = resolve(config)
+    policy, current = Sampler(Prompts(resolved.prompts, tokenizer), 10**5, 1.0, generate), resolved.phases.at(step)
     roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask), trust)
     episodes = asyncio.run(SelfPlay(config.selfplay, config.objective, policy, roles).play(documents, 0, step))
     filters = config.objective.filter_groups

@@ -103,6 +103,8 @@ def _start_server(request, log):
         os.chdir(request["folder"])
         resource.setrlimit(resource.RLIMIT_NOFILE, request["open_files"])
         sys.argv[1:] = request["arguments"]
+        # Python has read this variable already, when it started.
+        sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         runpy.run_module(MODULE, run_name="__main__")
         os._exit(0)
     except BaseException:
