@@ -21,7 +21,7 @@ from megatron_alive.evaluation.answer_keys import answers_key, usual_protocol, w
 from megatron_alive.evaluation.evaluator import Evaluator
 from megatron_alive.evaluation.folder import answers_file, claim_answers
 from megatron_alive.evaluation.opening import open_benchmark
-from megatron_alive.launch.checks import checked_config
+from megatron_alive.launch.checks import checked_submission
 from megatron_alive.launch.cluster import Cluster
 from megatron_alive.launch.staging import stage
 from megatron_alive.launch.submission import Submission
@@ -257,10 +257,11 @@ def test_flags_add_to_a_recipe_and_its_other_benchmarks_are_left_out():
 def test_a_job_gets_the_file_and_a_copy_of_the_judge(tiny, tmp_path, monkeypatch):
     file, cluster = write_rows(Path("rows.jsonl"), [SUM]), Cluster(executor="local")
     settings = eval_settings(str(tiny("qwen3")), ["mine"], [file], None, None, {"judge": ["judges.py:within"]})
-    config = checked_config(settings, cluster, dry_run=False, evaluates=True)
+    submission = checked_submission("evaluation", settings, cluster)
+    config = submission.config
     here = open_benchmark("mine", config.eval)
     (job := tmp_path / "job").mkdir()
-    stage(Submission(config, cluster, smoke=False, evaluates=True), job)
+    stage(submission, job)
     Path("judges.py").unlink()
     monkeypatch.chdir(job)
     load_plugin.cache_clear()  # The job is another process.

@@ -1,4 +1,4 @@
-"""The real vLLM, started and updated as a run does it."""
+"""The real vLLM, started and updated as a run does it. It is no fork, so its imports and sockets are its own."""
 
 import asyncio
 import json
@@ -234,7 +234,7 @@ def test_every_route_asks_for_the_key(served, headers):
 
 
 def test_nothing_listens_beyond_loopback_or_shows_the_key(served):
-    family = psutil.Process().children(recursive=True)
+    family = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
     sockets = [c for p in [psutil.Process(), *family] for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
     files = [path for path in served.model.parent.rglob("*") if path.is_file()]
