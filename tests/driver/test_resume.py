@@ -52,7 +52,8 @@ def test_the_slow_copy_is_saved_and_one_that_a_parent_lacks_starts_from_its_weig
     steps = [reference.make_samples(seed, documents=2) for seed in range(3)]
     reference.write_steps(Path("hinted"), list(map(reference.as_sdpo, steps)))
     sdpo = "run.replay=hinted", "objective.terms=[sdpo]", "objective.slow_rate=0.5", "model.dtype=bfloat16"
-    assert "Add sdpo to objective.terms" in replay("run.replay=hinted", "run.dir=refused", status=2)
+    refusal = replay("run.replay=hinted", "run.dir=refused", status=2)
+    assert "sdpo samples, which need a slow copy" in refusal and "objective.terms" in refusal
     replay(*sdpo, "run.dir=unbroken")
     replay(*sdpo, "run.steps=2")
     replay(*sdpo, "run.steps=3")
@@ -211,14 +212,17 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: path.with_name("alive.json").write_text("{")])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(replay, damage):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(replay):
     replay()
     shutil.move(RUN / "hf", "unbroken")
-    damage(next((RUN / "checkpoints/step_000006").glob("*.distcp")))
-    assert "Resuming after step 4" in replay()
-    assert_same_bits(Path("unbroken"), RUN / "hf")
-    assert recorded() == [1, 2, 3, 4, 5, 6]
+    for damage in (flip_a_bit, Path.unlink, lambda path: path.with_name("alive.json").write_text("{")):
+        damage(next((RUN / "checkpoints/step_000006").glob("*.distcp")))
+        assert "Resuming after step 4" in replay()
+        assert_same_bits(Path("unbroken"), RUN / "hf")
+        assert recorded() == [1, 2, 3, 4, 5, 6]
+        (set_aside,) = RUN.glob("checkpoints/step_000006.damaged-*")
+        shutil.rmtree(set_aside)
+        shutil.rmtree(RUN / "hf")
 
 
 def test_a_later_format_is_refused_and_left_alone(replay):
