@@ -13,10 +13,11 @@ from megatron_alive.config.schema import Config, RunConfig
 from megatron_alive.config.variants import resolve
 from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.files import hub_name
-from megatron_alive.driver.inputs import selfplay_problems
+from megatron_alive.corpus.source import open_sources
 from megatron_alive.driver.preflight import settled
 from megatron_alive.evaluation.opening import open_benchmark
 from megatron_alive.launch.cluster import read_cluster
+from megatron_alive.launch.paths import missing_plugins
 from megatron_alive.plan.estimate import checked_run
 from megatron_alive.records.folder import Budget, RunFolder, locked
 from megatron_alive.records.saved_config import as_it_began, began_in_format_1, find_changes
@@ -103,8 +104,10 @@ def _checked(grid: Sequence[Point], overrides: Sequence[str], folder: Path, dry_
 def _config_of(point: Point, overrides: Sequence[str], folder: Path, dry_run: bool) -> Config:
     config, problems = read_config(overrides, point.recipe)
     run = resolve(config)
-    problems += selfplay_problems(config, run)
+    problems += missing_plugins(run)
     with collecting(problems):
+        for source in open_sources(config.data) if config.reads_corpus else []:
+            source.check_columns()
         for name, path in run.benchmarks.items():
             if path and not hub_name(path):
                 open_benchmark(name, config.eval)
