@@ -1,5 +1,6 @@
 """The program that torchrun starts for each rank. Between commands it waits on the driver's socket, not in NCCL."""
 
+import gc
 import os
 import queue
 import sys
@@ -53,9 +54,13 @@ class DriverConnection:
 def main(host: str, port: str) -> None:
     """Connects to the driver, and carries out its commands until it hangs up."""
     skip_gpu_imports()
+    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]  # Megatron's timers would import it for nothing.
+    gc.disable()  # Collecting among the imports' objects, which all stay, takes a tenth of the start.
     load_transformer_engine()
     from megatron_alive.actor.worker import Worker
 
+    gc.freeze()
+    gc.enable()
     with Client((host, int(port)), authkey=run_key().encode()) as connection:
         connection.send(int(os.environ["RANK"]))
         driver = DriverConnection(connection)

@@ -50,7 +50,7 @@ def split_into_updates(samples: Sequence[Sample], objective: ObjectiveConfig) ->
     by_update: list[list[Sample]] = [[] for _ in range(objective.updates_per_step)]
     for sample in samples:
         if KINDS[sample.term] is Kind.HINTED and not objective.has_slow_copy:
-            raise UserError(f"There are {sample.term} samples, which need a slow copy. Add it to objective.terms.")
+            raise UserError(f"Samples of {sample.term} need a slow copy. Add {sample.term} to objective.terms.")
         by_update[sample.document * objective.updates_per_step // documents].append(sample)
     updates = [[item for item in _weigh(own, terms) if _has_gradient(item, objective)] for own in by_update]
 

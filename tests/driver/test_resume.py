@@ -53,7 +53,7 @@ def test_the_slow_copy_is_saved_and_one_that_a_parent_lacks_starts_from_its_weig
     reference.write_steps(Path("hinted"), list(map(reference.as_sdpo, steps)))
     sdpo = "run.replay=hinted", "objective.terms=[sdpo]", "objective.slow_rate=0.5", "model.dtype=bfloat16"
     refusal = replay("run.replay=hinted", "run.dir=refused", status=2)
-    assert "sdpo samples, which need a slow copy" in refusal and "objective.terms" in refusal
+    assert "Samples of sdpo need a slow copy" in refusal and "objective.terms" in refusal
     replay(*sdpo, "run.dir=unbroken")
     replay(*sdpo, "run.steps=2")
     replay(*sdpo, "run.steps=3")

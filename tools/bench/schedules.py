@@ -154,7 +154,7 @@ def _run(scratch: Path, recipe: str, *settings: str, speed_up: float = SPEED_UP)
 async def _take_steps(loop: Loop, urls: list[str], staleness: int) -> tuple[list[float], list[list[float]]]:
     """Returns the time and each server's tokens after each round of `staleness` + 1 steps. The first fills the loop."""
     times, tokens = [], []
-    async with loop.rollouts as rollouts:
+    async with loop.rollouts.opened() as rollouts:
         await rollouts.publish()
         for _ in range(1 + REPEATS):
             for _ in range(staleness + 1):
