@@ -17,13 +17,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from megatron_alive import load_config
-from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
+from megatron_alive.actor.attention.rotary import RotaryEmbedding
 from megatron_alive.actor.kernels import Kernels
 from megatron_alive.actor.logprobs import Head, Scores
 from megatron_alive.actor.microbatch import Microbatch
 from megatron_alive.actor.model import build_model
 from megatron_alive.actor.packing import pack
-from megatron_alive.actor.rotary import RotaryEmbedding
+from megatron_alive.actor.patches.cpu import adapt_megatron, torch_without_cuda
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.actor.shards import model_shards
 from megatron_alive.actor.worker import form_groups

@@ -11,10 +11,10 @@ from contextlib import suppress
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
-from megatron_alive.actor.cpu import skip_gpu_imports
 from megatron_alive.actor.libraries import load_transformer_engine
 from megatron_alive.actor.memory import shortage_in
 from megatron_alive.actor.messages import HEARTBEAT_SECONDS, Failure, Heartbeat, StopRequest
+from megatron_alive.actor.patches.cpu import skip_gpu_imports
 from megatron_alive.base.child import die_with_parent
 from megatron_alive.base.errors import RunError, UserError
 from megatron_alive.base.key import run_key

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_alive.actor.fusion import Fused, fused
-from megatron_alive.actor.products import add_product, float32_product
 from megatron_alive.actor.settings import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
+from megatron_alive.actor.torch_layers.fusion import Fused, fused
+from megatron_alive.actor.torch_layers.products import add_product, float32_product
 from megatron_alive.base.progress import note_progress
 
 
@@ -155,3 +155,23 @@ class _TokenScores(torch.autograd.Function):
                 add_product(weight.main_grad, grad_logits.T, hidden[chunk])
             del logits, grad_logits
         return grad_hidden, None, None, None, None, None, None
+
+
+def select_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """Returns `rows[index]`, with a gradient that is summed in float32. On a GPU torch adds in the rows' precision."""
+    return _SelectRows.apply(rows, index)
+
+
+class _SelectRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_output,) = gradients
+        (index,) = ctx.saved_tensors
+        grad_rows = grad_output.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, index, grad_output.float())
+        return grad_rows.to(grad_output.dtype), None

@@ -9,12 +9,11 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from megatron_alive.actor.attention import Tree
-from megatron_alive.actor.gathering import select_rows
-from megatron_alive.actor.layers import RowContext, SamplerRoutes
-from megatron_alive.actor.logprobs import Head, Scores, token_scores
+from megatron_alive.actor.attention.module import RowContext, SamplerRoutes
+from megatron_alive.actor.attention.rotary import RotaryEmbedding
+from megatron_alive.actor.attention.tree import Tree
+from megatron_alive.actor.logprobs import Head, Scores, select_rows, token_scores
 from megatron_alive.actor.packing import Row, RowTerm
-from megatron_alive.actor.rotary import RotaryEmbedding
 from megatron_alive.actor.transfer import to_device
 from megatron_alive.config.schema import ObjectiveConfig
 from megatron_alive.models.architecture import Architecture

@@ -9,22 +9,20 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
-from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from torch import Tensor
 
-from megatron_alive.actor.activation import swiglu
-from megatron_alive.actor.experts import StackedExperts
-from megatron_alive.actor.gathering import sum_experts_in_order
+from megatron_alive.actor.attention.module import TreeAttention
 from megatron_alive.actor.kernels import Kernels
-from megatron_alive.actor.latent_attention import NORM_KEYS, RowLatentAttention
-from megatron_alive.actor.layers import ExpertChoice, TreeAttention, router_logits
-from megatron_alive.actor.norms import AllHeadsNorm, QueryKeyNorm, RMSNorm
+from megatron_alive.actor.patches.dispatcher import sum_experts_in_order
+from megatron_alive.actor.patches.latent_attention import NORM_KEYS, RowLatentAttention
+from megatron_alive.actor.patches.layers import adapt_moe, apply_scales, fuse_activations
 from megatron_alive.actor.settings import ActorSettings
+from megatron_alive.actor.torch_layers.experts import StackedExperts
+from megatron_alive.actor.torch_layers.norms import AllHeadsNorm, QueryKeyNorm, RMSNorm
 from megatron_alive.config.layout import stage_layers, stage_ranges
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.models.features import Features, LatentAttention
+from megatron_alive.models.features import LatentAttention
 
 
 def transformer_config(settings: ActorSettings, architecture: Architecture, kernels: Kernels) -> TransformerConfig:
@@ -145,42 +143,11 @@ def build_model(
     sum_experts_in_order()
     for number, layer in zip(stage, gpt.decoder.layers, strict=True):
         if architecture.has_experts(number):
-            _adapt_moe(layer, architecture, kernels, settings.freeze_router)
+            adapt_moe(layer, architecture, kernels, settings.freeze_router)
     if not kernels.transformer_engine:
-        _fuse_activations(gpt)
-    _apply_scales(gpt, architecture.features)
+        fuse_activations(gpt)
+    apply_scales(gpt, architecture.features)
     return gpt
-
-
-def _adapt_moe(layer: Any, architecture: Architecture, kernels: Kernels, freeze_router: bool) -> None:
-    ExpertChoice(layer)  # It attaches itself to the layer's router.
-    router = layer.mlp.router
-    if not kernels.transformer_engine:
-        router.gating = partial(router_logits, router)
-    router.weight.requires_grad = not freeze_router
-    if architecture.features.sigmoid_router:
-        # The router uses a bias if it has one. Megatron's setting for it would also move the bias at every step.
-        del router.expert_bias
-        router.register_buffer("expert_bias", router.weight.new_zeros(architecture.experts, dtype=torch.float32))
-
-
-def _fuse_activations(gpt: GPTModel) -> None:
-    for module in gpt.modules():
-        if isinstance(module, MLP):  # a dense one, or a shared expert
-            module.activation_func = swiglu
-            module.config.use_te_activation_func = True  # It means that the function takes gate and up together.
-
-
-def _apply_scales(gpt: GPTModel, features: Features) -> None:
-    def scale_output(_module: Any, _inputs: Any, output_and_bias: tuple[Tensor, None]) -> tuple[Tensor, None]:
-        return output_and_bias[0] * features.residual_scale, None
-
-    if features.embedding_scale != 1 and gpt.pre_process:
-        gpt.embedding.register_forward_hook(lambda _module, _inputs, output: output * features.embedding_scale)
-    if features.residual_scale != 1:
-        for layer in gpt.decoder.layers:
-            layer.self_attention.register_forward_hook(scale_output)
-            layer.mlp.register_forward_hook(scale_output)
 
 
 def _layer_spec(architecture: Architecture, kernels: Kernels, has_experts: bool, device: torch.device) -> ModuleSpec:

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
-from megatron.core.utils import local_multi_tensor_scale
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
+from megatron_alive.actor.patches.adam import MOMENTS, clip_in_place, create_state
 from megatron_alive.config import schema
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 SLOW = "slow"
 
 
@@ -29,8 +28,7 @@ class ParameterState:
 class Optimizer:
     def __init__(self, config: schema.OptimizerConfig, model: Any) -> None:
         self._weight_decay = config.weight_decay
-        if clip_grads.multi_tensor_scale_impl is local_multi_tensor_scale:
-            clip_grads.multi_tensor_scale_impl = _scale_in_place
+        clip_in_place()
         settings = megatron_settings(config, model.config.params_dtype)
         self._megatron = get_megatron_optimizer(settings, [model], use_gloo_process_groups=False)
         if config.offload:  # Megatron makes that optimizer twice, and leaves the first's copies in a reference cycle.
@@ -44,7 +42,7 @@ class Optimizer:
             else:
                 self._adams.append(chained.optimizer)
         for adam in self._adams:
-            _create_state(adam)
+            create_state(adam)
         self.state = dict(self._find_state(config.offload))
         self.updates = 0
 
@@ -136,21 +134,3 @@ def megatron_settings(config: schema.OptimizerConfig, dtype: torch.dtype) -> Opt
         use_distributed_optimizer=True,
         **(offload if config.offload else {}),
     )
-
-
-def _scale_in_place(_chunk_size: int, _overflow: Tensor, sources_and_targets: list[list[Tensor]], scale: float) -> None:
-    """Clips gradients. Megatron's stand-in for Transformer Engine's kernel would copy each of them twice."""
-    gradients, _the_same = sources_and_targets
-    torch._foreach_mul_(gradients, scale)
-
-
-def _create_state(adam: torch.optim.Optimizer) -> None:
-    """Allocates Adam's state now, so that a checkpoint can be loaded into it. Adam would wait for its first step."""
-    for group in adam.param_groups:
-        for master in group["params"]:
-            adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
-        if isinstance(adam, torch.optim.AdamW):
-            # torch's default makes ten passes over each tensor on a CPU, and takes 4 more bytes a parameter on a GPU.
-            group["fused"] = True
-            for master in group["params"]:
-                adam.state[master]["step"] = torch.zeros((), device=master.device)

@@ -14,19 +14,19 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_alive.actor.adapters import Adapters
-from megatron_alive.actor.ddp import DataParallel
-from megatron_alive.actor.fusion import Fused
+from megatron_alive.actor.attention.rotary import RotaryEmbedding
+from megatron_alive.actor.colocation.offloading import Offloading
 from megatron_alive.actor.kernels import Kernels
 from megatron_alive.actor.logprobs import Head, Scores
 from megatron_alive.actor.messages import RankUpdate, Recomputation, Update
 from megatron_alive.actor.microbatch import Microbatch
 from megatron_alive.actor.model import build_model
-from megatron_alive.actor.offloading import Offloading
 from megatron_alive.actor.optimizer import SLOW, Optimizer
 from megatron_alive.actor.packing import Row
-from megatron_alive.actor.rotary import RotaryEmbedding
+from megatron_alive.actor.patches.ddp import DataParallel
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.actor.shards import model_shards
+from megatron_alive.actor.torch_layers.fusion import Fused
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.tensors import Read
 from megatron_alive.objective.samples import Logprobs

@@ -14,15 +14,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
+from megatron_alive.actor.colocation.shared_buckets import SharedBuckets
 from megatron_alive.actor.kernels import choose_kernels
-from megatron_alive.actor.leftovers import drop_leftovers
 from megatron_alive.actor.memory import ServersNeed, forget_peak, memory_use
 from megatron_alive.actor.messages import MemoryUse, RankInfo, RankUpdate, Recomputation, Update
 from megatron_alive.actor.packing import Row
+from megatron_alive.actor.patches.cpu import adapt_megatron, torch_without_cuda
+from megatron_alive.actor.patches.leftovers import drop_leftovers
 from megatron_alive.actor.saving import load_checkpoint, save_checkpoint
 from megatron_alive.actor.settings import ActorSettings
-from megatron_alive.actor.shared_buckets import SharedBuckets
 from megatron_alive.actor.trainer import Trainer
 from megatron_alive.actor.utilisation import peak_flops
 from megatron_alive.base.disk import explaining_a_full_disk

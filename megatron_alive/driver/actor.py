@@ -8,8 +8,8 @@ from statistics import fmean
 
 import numpy as np
 
+from megatron_alive.actor.control.group import LARGEST_SOUND_WEIGHT, RankGroup
 from megatron_alive.actor.data_parallel import UpdateResult
-from megatron_alive.actor.group import LARGEST_SOUND_WEIGHT, RankGroup
 from megatron_alive.config.schema import ObjectiveConfig, OptimizerConfig
 from megatron_alive.objective.metrics import loss_metrics
 from megatron_alive.objective.samples import (

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from megatron_alive.actor.group import RankGroup
+from megatron_alive.actor.control.group import RankGroup
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.variants import Phases
 from megatron_alive.driver.actor import Actor

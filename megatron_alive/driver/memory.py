@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from megatron_alive.actor.group import RankGroup
+from megatron_alive.actor.control.group import RankGroup
 from megatron_alive.actor.messages import Recomputation
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.errors import MustRestart, OutOfMemory, RankError

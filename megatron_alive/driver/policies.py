@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from megatron_alive.actor.group import RankGroup
+from megatron_alive.actor.control.group import RankGroup
 from megatron_alive.base.errors import RunError, ServerError, ServersLost
 from megatron_alive.base.tasks import in_thread
 from megatron_alive.config.variants import Phases

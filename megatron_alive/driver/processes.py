@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from uuid import uuid4
 
-from megatron_alive.actor.command import torchrun_spec
-from megatron_alive.actor.group import RankGroup
-from megatron_alive.actor.rpc import RankConnections
+from megatron_alive.actor.control.command import torchrun_spec
+from megatron_alive.actor.control.group import RankGroup
+from megatron_alive.actor.control.rpc import RankConnections
 from megatron_alive.actor.settings import ActorSettings, actor_settings
 from megatron_alive.base.errors import MustRestart, OutOfMemory, RankError, RunError
 from megatron_alive.base.key import run_key

@@ -7,8 +7,8 @@ pytest.importorskip("hypothesis")  # `make test-gpu` does without it.
 
 from hypothesis import given, settings
 
-from megatron_alive.actor import attention
-from megatron_alive.actor.attention_parts import PlainPart
+from megatron_alive.actor.attention import tree as attention
+from megatron_alive.actor.attention.parts import PlainPart
 from tests.actor.test_packing import SEQUENCES
 from tests.support.attention import assert_is_dense_attention, by_flash, tree_of
 

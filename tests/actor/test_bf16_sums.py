@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from megatron_alive.actor import attention
+from megatron_alive.actor.attention import tree as attention
 from tests.support.attention import DEVICE, by_flash, ours_and_dense
 
 pytestmark = [pytest.mark.slow, pytest.mark.parity, pytest.mark.gpu_path, pytest.mark.filterwarnings("ignore")]
@@ -31,7 +31,7 @@ def test_a_prefix_of_1000_tokens_with_250_branches_and_heads_of_128(monkeypatch,
 def test_the_outputs_of_eight_experts_are_summed_in_float32_and_alike_in_any_row():
     from megatron.core.transformer.moe import token_dispatcher
 
-    from megatron_alive.actor.gathering import sum_experts_in_order
+    from megatron_alive.actor.patches.dispatcher import sum_experts_in_order
 
     def through_experts(tokens, routing_map):
         """Expert e multiplies by its own factor."""
@@ -57,7 +57,7 @@ def test_the_outputs_of_eight_experts_are_summed_in_float32_and_alike_in_any_row
 
 
 def test_a_token_that_predicts_1000_branches_gets_their_whole_gradient():
-    from megatron_alive.actor.gathering import select_rows
+    from megatron_alive.actor.logprobs import select_rows
 
     hidden = torch.ones(3, 8, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     select_rows(hidden, torch.tensor([1] * 1000 + [2], device=DEVICE)).sum().backward()
@@ -65,7 +65,7 @@ def test_a_token_that_predicts_1000_branches_gets_their_whole_gradient():
 
 
 def test_grouped_products_are_the_separate_ones_also_for_experts_without_tokens():
-    from megatron_alive.actor.products import GroupedProducts, SeparateProducts
+    from megatron_alive.actor.torch_layers.products import GroupedProducts, SeparateProducts
 
     torch.manual_seed(0)
     counts = [0, 3, 0, 257, 0]

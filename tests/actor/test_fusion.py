@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.autograd import DeviceType
 
-from megatron_alive.actor.fusion import FEWEST_ROWS, Fused
+from megatron_alive.actor.torch_layers.fusion import FEWEST_ROWS, Fused
 from tests.support.attention import DEVICE
 from tests.support.fused import CASES, Rows, assert_same_as_its_lines, fused_functions
 

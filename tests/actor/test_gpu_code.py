@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from megatron_alive.actor.cpu import skip_gpu_imports
+from megatron_alive.actor.patches.cpu import skip_gpu_imports
 from tests.support.fused import CASES, TOKENS
 from tests.support.gpu import compiler
 

@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_alive.actor import attention, logprobs
+from megatron_alive.actor import logprobs
+from megatron_alive.actor.attention import tree as attention
 from megatron_alive.actor.data_parallel import shard_updates
 from megatron_alive.actor.packing import pack
 from megatron_alive.actor.settings import actor_settings

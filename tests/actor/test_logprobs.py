@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megatron_alive.actor import logprobs
-from megatron_alive.actor.cpu import add_float32_product
+from megatron_alive.actor.patches.cpu import add_float32_product
 
 pytestmark = pytest.mark.gpu_path
 

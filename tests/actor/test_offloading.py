@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_alive.actor.colocation.offloading import Offloading
 from megatron_alive.actor.messages import Recomputation
-from megatron_alive.actor.offloading import Offloading
 from megatron_alive.objective.samples import Sample
 from megatron_alive.rollout.request import Destination
 from tests.support import reference

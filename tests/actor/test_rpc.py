@@ -12,9 +12,9 @@ from multiprocessing.connection import Client
 
 import pytest
 
-from megatron_alive.actor import rpc
+from megatron_alive.actor.control import rpc
+from megatron_alive.actor.control.rpc import RankConnections
 from megatron_alive.actor.messages import Heartbeat
-from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.base.errors import RankError
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop

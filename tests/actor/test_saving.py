@@ -54,7 +54,7 @@ def test_each_rank_moves_only_its_share_and_adds_under_3_bytes_a_parameter(tiny,
 MEGATRONS_LOADER = """
 import sys, torch
 from megatron.core.dist_checkpointing import load_plain_tensors
-from megatron_alive.actor.cpu import adapt_megatron, torch_without_cuda
+from megatron_alive.actor.patches.cpu import adapt_megatron, torch_without_cuda
 adapt_megatron(torch_without_cuda("cpu"))
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 torch.save(load_plain_tensors(sys.argv[1]), sys.argv[2])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_alive.actor.group import RankGroup
+from megatron_alive.actor.control.group import RankGroup
 from megatron_alive.checkpoint.lora_record import LoraRecord
 from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation

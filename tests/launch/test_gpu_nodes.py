@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from megatron_alive import load_config
+from megatron_alive.actor.control.rpc import RankConnections
 from megatron_alive.actor.messages import RankInfo
-from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.stop import Stop
 from megatron_alive.config.variants import POLICY, resolve, served_model
@@ -245,7 +245,7 @@ def test_the_headline_run_on_four_nodes(machine, agents, orders, drive, tmp_path
     drive(submission)
     assert placements[0].host == "10.1.0.5"
     monkeypatch.setattr(
-        "megatron_alive.actor.rpc.Listener", lambda *_, **__: SimpleNamespace(address=("", 0), close=int)
+        "megatron_alive.actor.control.rpc.Listener", lambda *_, **__: SimpleNamespace(address=("", 0), close=int)
     )
     given = orders(config, placements[0])
     assert given.keys() == {name for names in by_node for name in names}

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from megatron_alive import load_config
-from megatron_alive.actor.cpu import Overlay
+from megatron_alive.actor.patches.cpu import Overlay
 from megatron_alive.base.errors import RunError
 from megatron_alive.config.variants import resolve
 from megatron_alive.driver.actor import Actor

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from megatron_alive.actor.rotary import frequencies
+from megatron_alive.actor.attention.rotary import frequencies
 from megatron_alive.models.architecture import read_architecture
 from tests.support.models import edit_config
 

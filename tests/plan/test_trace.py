@@ -160,7 +160,7 @@ def test_without_transformer_engines_python_it_traces_torchs_layers_and_says_so(
 
 FORGETFUL_RANK = """
 from megatron_alive.plan.tracing import rank
-from megatron_alive.actor.cpu import skip_gpu_imports
+from megatron_alive.actor.patches.cpu import skip_gpu_imports
 skip_gpu_imports()
 from megatron_alive.actor.microbatch import Microbatch
 to_gpu = Microbatch._tensor

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron_alive.actor.cpu import Overlay, torch_without_cuda
+from megatron_alive.actor.patches.cpu import Overlay, torch_without_cuda
 from megatron_alive.rollout.vllm_plugin import shared_buffer
 
 pytestmark = pytest.mark.gpu_path

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from megatron_alive.actor import attention
+from megatron_alive.actor.attention import tree as attention
 from megatron_alive.actor.packing import pack
 from megatron_alive.objective.samples import Sample, WeightedSample
 from megatron_alive.objective.terms import LossTerm

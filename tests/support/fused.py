@@ -10,8 +10,11 @@ from pathlib import Path
 import torch
 
 import megatron_alive
-from megatron_alive.actor import activation, gathering, logprobs, norms, products, rotary
-from megatron_alive.actor.fusion import FEWEST_ROWS, Fused
+from megatron_alive.actor import logprobs
+from megatron_alive.actor.attention import rotary
+from megatron_alive.actor.patches import dispatcher as gathering
+from megatron_alive.actor.torch_layers import activation, norms, products
+from megatron_alive.actor.torch_layers.fusion import FEWEST_ROWS, Fused
 
 # Of Qwen3-30B-A3B, but for the dense MLP, which is Qwen3-8B's.
 HIDDEN, HEADS, HEAD, EXPERT, DENSE, VOCABULARY, COPIES = 2048, 32, 128, 768, 12288, 151936, 8

@@ -4,7 +4,7 @@ import os
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
 
-from megatron_alive.actor.cpu import skip_gpu_imports
+from megatron_alive.actor.patches.cpu import skip_gpu_imports
 
 skip_gpu_imports()
 

@@ -12,8 +12,8 @@ from unittest.mock import patch
 import pytest
 
 from megatron_alive import load_config
-from megatron_alive.actor.group import RankGroup
-from megatron_alive.actor.rpc import RankConnections
+from megatron_alive.actor.control.group import RankGroup
+from megatron_alive.actor.control.rpc import RankConnections
 from megatron_alive.base.key import run_key
 from megatron_alive.base.stop import Stop
 from megatron_alive.config.variants import resolve

@@ -55,7 +55,7 @@ def _build(sizes, layers):
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-    from megatron_alive.actor.norms import RMSNorm
+    from megatron_alive.actor.torch_layers.norms import RMSNorm
 
     experts, is_grouped = sizes["num_local_experts"], layers == "grouped"
     config = TransformerConfig(

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from megatron_alive.actor import command
-from megatron_alive.actor.cpu import give_torch, torch_without_cuda
+from megatron_alive.actor.control import command
+from megatron_alive.actor.patches.cpu import give_torch, torch_without_cuda
 from megatron_alive.base.stop import Stop
 from megatron_alive.config.keys import with_values
 from megatron_alive.config.schema import Config

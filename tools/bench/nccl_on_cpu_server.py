@@ -4,7 +4,7 @@ import torch
 from vllm.distributed.device_communicators import pynccl
 from vllm.distributed.weight_transfer import nccl_engine
 
-from megatron_alive.actor.cpu import Inert, Overlay, give_torch, torch_without_cuda
+from megatron_alive.actor.patches.cpu import Inert, Overlay, give_torch, torch_without_cuda
 
 overlay = torch_without_cuda("cpu")
 vars(overlay)["accelerator"] = Overlay(

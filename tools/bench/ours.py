@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_alive import Config, load_config
-from megatron_alive.actor.cpu import skip_gpu_imports
+from megatron_alive.actor.patches.cpu import skip_gpu_imports
 from megatron_alive.actor.settings import actor_settings
 from megatron_alive.base.stop import Stop
 from megatron_alive.config.variants import resolve

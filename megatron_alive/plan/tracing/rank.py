@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
-from megatron_alive.actor.cpu import Inert, adapt_megatron, claim_cuda, give_torch, torch_without_cuda
-from megatron_alive.actor.fusion import Fused
 from megatron_alive.actor.messages import Update
 from megatron_alive.actor.packing import Row, pack
+from megatron_alive.actor.patches.cpu import Inert, adapt_megatron, claim_cuda, give_torch, torch_without_cuda
+from megatron_alive.actor.torch_layers.fusion import Fused
 from megatron_alive.config.gpus import find_card
 from megatron_alive.objective.samples import Sample, WeightedSample
 from megatron_alive.objective.terms import loss_terms

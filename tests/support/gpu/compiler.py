@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from megatron_alive.actor.fusion import Fused
+from megatron_alive.actor.torch_layers.fusion import Fused
 from tests.support.fused import CASES, Rows, assert_same_as_its_lines
 
 # By architecture: the card, and its number of multiprocessors, by which Inductor decides how to split a sum.

@@ -9,7 +9,7 @@ os.environ.update(TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1", NVTE_PROJECT_BUI
 import torch
 import torch.distributed as dist
 
-from megatron_alive.actor.cpu import (
+from megatron_alive.actor.patches.cpu import (
     Overlay,
     adapt_megatron,
     claim_cuda,
@@ -21,7 +21,7 @@ from tests.support.gpu import deep_ep, flash, kernels
 from tests.support.ranks import TRANSFORMER_ENGINE
 
 # The modules that are told that there is a GPU. torch itself is not.
-OURS = "attention", "kernels", "memory", "offloading", "products", "worker"
+OURS = "attention", "kernels", "memory", "colocation", "torch_layers.products", "worker"
 CONVINCED = (
     "megatron.",
     "transformer_engine.",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from megatron_alive.actor.fusion import fused
+from megatron_alive.actor.torch_layers.fusion import fused
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
-from megatron_alive.actor.layers import RowContext
-from megatron_alive.actor.norms import RMSNorm
+from megatron_alive.actor.attention.module import RowContext
+from megatron_alive.actor.torch_layers.norms import RMSNorm
 from megatron_alive.models.features import LATENT_NORM_EPSILON
 
 # Checkpoints name the two norms as Transformer Engine's fused layers would.

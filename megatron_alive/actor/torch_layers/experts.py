@@ -11,8 +11,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
 
-from megatron_alive.actor.activation import weighted_swiglu, weighted_swiglu_backward
-from megatron_alive.actor.products import ExpertProducts, expert_products
+from megatron_alive.actor.torch_layers.activation import weighted_swiglu, weighted_swiglu_backward
+from megatron_alive.actor.torch_layers.products import ExpertProducts, expert_products
 
 
 class StackedExperts(nn.Module):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_alive.actor.attention_parts import CpuPart, FlashPart, Part, PlainPart
+from megatron_alive.actor.attention.parts import CpuPart, FlashPart, Part, PlainPart
 from megatron_alive.base.progress import note_progress
 from megatron_alive.objective.samples import Ids
 

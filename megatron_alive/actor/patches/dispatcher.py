@@ -1,7 +1,7 @@
-"""Copies rows of a tensor, and sums such copies, without adding in bfloat16.
+"""Copies tokens to their experts, and sums the results in float32 and in a fixed order.
 
-On a GPU torch's `scatter_add` and the gradient of `index_select` add with atomics in the tensor's own precision. That
-loses accuracy over many copies, and its order varies from call to call, so equal weights would give unequal outputs.
+Megatron's dispatcher uses `scatter_add` and the gradient of `index_select`, which on a GPU add with atomics in the
+tensor's own precision. That loses accuracy, and its order varies, so equal weights would give unequal outputs.
 """
 
 from typing import Any, NamedTuple
@@ -10,27 +10,7 @@ import torch
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch import Tensor
 
-from megatron_alive.actor.fusion import fused
-
-
-def select_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """Returns `rows[index]`, with a gradient that is summed in float32."""
-    return _SelectRows.apply(rows, index)
-
-
-class _SelectRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = rows.shape
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_output,) = gradients
-        (index,) = ctx.saved_tensors
-        grad_rows = grad_output.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, index, grad_output.float())
-        return grad_rows.to(grad_output.dtype), None
+from megatron_alive.actor.torch_layers.fusion import fused
 
 
 class _Copies(NamedTuple):

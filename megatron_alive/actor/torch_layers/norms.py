@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, reduce_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
-from megatron_alive.actor.fusion import fused
+from megatron_alive.actor.torch_layers.fusion import fused
 
 
 class RMSNorm(nn.Module):

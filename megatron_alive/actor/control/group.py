@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_alive.actor.control.rpc import RankConnections
 from megatron_alive.actor.data_parallel import UpdateResult, fullest_update, merge_results, shard_hinted, shard_updates
 from megatron_alive.actor.messages import MemoryUse, RankInfo, Recomputation
-from megatron_alive.actor.rpc import RankConnections
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.base.errors import RankError
 from megatron_alive.models.architecture import Architecture

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from megatron_alive.actor.fusion import fused
+from megatron_alive.actor.torch_layers.fusion import fused
 from megatron_alive.actor.transfer import to_device
 
 # The grouped kernel wants each row of a matrix to start at a multiple of 16 bytes.

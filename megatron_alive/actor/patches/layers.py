@@ -1,57 +1,51 @@
-"""The modules that we put into Megatron's transformer layer: attention over rows, and the choice of experts."""
+"""Changes to the layers of a GPTModel that has been built: its routers, its activations and a family's scales."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
-from megatron_alive.actor.attention import Tree, tree_attention
-from megatron_alive.actor.products import float32_product
-from megatron_alive.actor.rotary import RowRotation
+from megatron_alive.actor.attention.module import RowContext
+from megatron_alive.actor.kernels import Kernels
+from megatron_alive.actor.torch_layers.activation import swiglu
+from megatron_alive.actor.torch_layers.products import float32_product
+from megatron_alive.models.architecture import Architecture
+from megatron_alive.models.features import Features
 
 
-@dataclass(frozen=True)
-class SamplerRoutes:
-    """The experts that the sampler chose for this rank's tokens of a row."""
-
-    experts: Tensor  # [tokens, layers, experts of a token]
-    is_given: Tensor  # [tokens, 1]
-
-
-@dataclass(kw_only=True)
-class RowContext(PackedSeqParams):
-    """What the layers need of a row. Megatron hands this argument to each of them, also when it recomputes one."""
-
-    tree: Tree
-    rotation: RowRotation
-    experts: dict[int, Tensor] = field(default_factory=dict)  # by layer: those that each token was sent to
-    sampler_routes: SamplerRoutes | None = None
+def adapt_moe(layer: Any, architecture: Architecture, kernels: Kernels, freeze_router: bool) -> None:
+    ExpertChoice(layer)  # It attaches itself to the layer's router.
+    router = layer.mlp.router
+    if not kernels.transformer_engine:
+        router.gating = partial(router_logits, router)
+    router.weight.requires_grad = not freeze_router
+    if architecture.features.sigmoid_router:
+        # The router uses a bias if it has one. Megatron's setting for it would also move the bias at every step.
+        del router.expert_bias
+        router.register_buffer("expert_bias", router.weight.new_zeros(architecture.experts, dtype=torch.float32))
 
 
-class TreeAttention(nn.Module):
-    """Replaces Megatron's core attention. It also applies the rotary embedding, by the row's own positions."""
+def fuse_activations(gpt: GPTModel) -> None:
+    for module in gpt.modules():
+        if isinstance(module, MLP):  # a dense one, or a shared expert
+            module.activation_func = swiglu
+            module.config.use_te_activation_func = True  # It means that the function takes gate and up together.
 
-    def __init__(self, config: Any, **_: Any) -> None:
-        super().__init__()
-        self._scale: float | None = config.softmax_scale
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: RowContext, **__: Any
-    ) -> Tensor:
-        row = packed_seq_params
-        # Megatron's tensors are [tokens, batch, heads, head size], and a micro-batch is one row.
-        query = row.rotation.apply(query.squeeze(1))
-        key = row.rotation.apply(key.squeeze(1))
-        value = value.squeeze(1)
-        head_size, value_size = query.shape[-1], value.shape[-1]
-        if self._scale:  # The kernels divide by the root of the head size.
-            query = query * (self._scale * head_size**0.5)
-        if value_size < head_size:  # They also need values of that size.
-            value = nn.functional.pad(value, (0, head_size - value_size))
-        return tree_attention(query, key, value, row.tree)[..., :value_size].reshape(len(query), 1, -1)
+def apply_scales(gpt: GPTModel, features: Features) -> None:
+    def scale_output(_module: Any, _inputs: Any, output_and_bias: tuple[Tensor, None]) -> tuple[Tensor, None]:
+        return output_and_bias[0] * features.residual_scale, None
+
+    if features.embedding_scale != 1 and gpt.pre_process:
+        gpt.embedding.register_forward_hook(lambda _module, _inputs, output: output * features.embedding_scale)
+    if features.residual_scale != 1:
+        for layer in gpt.decoder.layers:
+            layer.self_attention.register_forward_hook(scale_output)
+            layer.mlp.register_forward_hook(scale_output)
 
 
 class ExpertChoice:

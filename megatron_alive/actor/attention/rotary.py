@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_alive.actor.fusion import fused
+from megatron_alive.actor.torch_layers.fusion import fused
 from megatron_alive.models.architecture import Architecture
 
 

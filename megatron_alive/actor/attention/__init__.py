@@ -1,0 +1,1 @@
+"""Attention over a row's prefix tree, on every device."""

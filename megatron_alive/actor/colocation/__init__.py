@@ -1,0 +1,1 @@
+"""What a rank does to take turns with the servers on one GPU."""

@@ -1,0 +1,1 @@
+"""How the driver starts the ranks, and sends them commands."""

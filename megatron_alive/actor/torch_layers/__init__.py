@@ -1,0 +1,1 @@
+"""Fast layers in plain torch, for where Transformer Engine's are absent."""
