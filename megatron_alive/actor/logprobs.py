@@ -68,17 +68,24 @@ def _to_scaled_softmax(logits: Tensor, temperatures: Tensor, lse: Tensor, scale:
     logits.copy_((logits / temperatures).sub_(lse).exp_().mul_(scale))
 
 
+def _log_softmax(logits: Tensor, temperatures: Tensor, lse: Tensor) -> Tensor:
+    """It is kept finite, since the padding's probability of 0 times its logarithm would be NaN."""
+    return (logits / temperatures).sub_(lse).clamp_(min=torch.finfo(torch.float32).min)
+
+
 @fused(kernels=1)
 def _entropy(logits: Tensor, temperatures: Tensor, lse: Tensor) -> Tensor:
-    return torch.special.entr((logits / temperatures).sub_(lse).exp_()).sum(dim=1, keepdim=True)
+    logprobs = _log_softmax(logits, temperatures, lse)
+    return -logprobs.exp().mul_(logprobs).sum(dim=1, keepdim=True)
 
 
 @fused(kernels=1)
 def _to_scaled_softmax_and_entropy(
     logits: Tensor, temperatures: Tensor, lse: Tensor, scale: Tensor, entropy_scale: Tensor
 ) -> None:
-    probabilities = (logits / temperatures).sub_(lse).exp_()
-    logits.copy_(torch.special.entr(probabilities).mul_(entropy_scale).addcmul_(probabilities, scale))
+    logprobs = _log_softmax(logits, temperatures, lse)
+    probabilities = logprobs.exp()
+    logits.copy_(logprobs.mul_(probabilities).mul_(-entropy_scale).addcmul_(probabilities, scale))
 
 
 class _TokenScores(torch.autograd.Function):

@@ -32,10 +32,9 @@ from megatron_alive.selfplay.example import example, failing_outputs
 from megatron_alive.selfplay.filling import fill_step, may_refill, with_shuffled_advantages
 from megatron_alive.selfplay.metrics import selfplay_metrics
 from megatron_alive.selfplay.play import SelfPlay
-from megatron_alive.selfplay.reviewers import Reviewer
+from megatron_alive.selfplay.reviewers import Reviewer, ReviewMonitor, check_distilled
 from megatron_alive.selfplay.roles import RoleModels, choose_roles
 from megatron_alive.selfplay.sampler import Sampler
-from megatron_alive.selfplay.teacher_checks import ReviewMonitor, check_distilled
 from megatron_alive.text.thinking import strip_thinking
 
 

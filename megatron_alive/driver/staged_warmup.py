@@ -20,9 +20,9 @@ from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.endpoint import request_for
 from megatron_alive.rollout.replies import Replies, Reply, reply_key
 from megatron_alive.selfplay.parsing import read_review
+from megatron_alive.selfplay.reviewers import check_distilled
 from megatron_alive.selfplay.reviewing import reviewed_text
 from megatron_alive.selfplay.sampler import DOCUMENT, Place, as_response
-from megatron_alive.selfplay.teacher_checks import check_distilled
 from megatron_alive.text.templates import as_message
 from megatron_alive.text.thinking import strip_thinking
 

@@ -10,8 +10,7 @@ from megatron_alive.corpus.document import Document
 from megatron_alive.selfplay import rewards
 from megatron_alive.selfplay.constructors import Construction, Constructor
 from megatron_alive.selfplay.episode import Attempt, Episode, Solution, Task
-from megatron_alive.selfplay.hints import with_hints
-from megatron_alive.selfplay.masking import Invalid, Masker
+from megatron_alive.selfplay.masking import Invalid, Masked, Masker
 from megatron_alive.selfplay.matchers import Matcher, built_in
 from megatron_alive.selfplay.own_rewards import OwnRewards
 from megatron_alive.selfplay.repeats import Repeats, with_repeat_penalty, with_shared_rewards
@@ -107,7 +106,7 @@ class SelfPlay:
         earned = [rewards.solver_reward(a.match, v, score_weight) for a, v in zip(attempts, soft, strict=True)]
         solutions = tuple(map(Solution, attempts, earned))
         if self._roles.gives_hints:
-            solutions = await with_hints(solutions, masked, self._policy)
+            solutions = await _with_hints(solutions, masked, self._policy)
         task = Task(
             output,
             masked,
@@ -127,6 +126,21 @@ class SelfPlay:
         match = answer is not None and await matches(answer, reviews.masked.target)
         attempt = Attempt(output, answer, match)
         return await reviews.of(attempt, number) if self._roles.gate.reviews_all else attempt
+
+
+async def _with_hints(solutions: Sequence[Solution], masked: Masked, policy: Sampler) -> tuple[Solution, ...]:
+    """Gives each solution a prompt for the slow copy, with another solution that matches, or else its own critique."""
+    hinted = []
+    for solution in solutions:
+        right = next((other for other in solutions if other.attempt.match and other is not solution), None)
+        prompt = None
+        if right:
+            shown = right.attempt.output.without_thinking.strip()
+            prompt = await policy.prompt("solution_hint", masked.fields | {"solution": shown})
+        elif solution.attempt.critique:
+            prompt = await policy.prompt("critique_hint", masked.fields | {"critique": solution.attempt.critique})
+        hinted.append(replace(solution, hinted_prompt_ids=prompt))
+    return tuple(hinted)
 
 
 def _share_in_fcp(episodes: Sequence[Episode]) -> float:

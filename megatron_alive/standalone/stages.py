@@ -22,8 +22,8 @@ from megatron_alive.records.batch import Batch
 from megatron_alive.records.folder import RunFolder, locked_run
 from megatron_alive.records.saved_config import as_it_began, write_config
 from megatron_alive.rollout.endpoint import Endpoint
+from megatron_alive.selfplay.reviewers import ReviewMonitor
 from megatron_alive.selfplay.sampler import Place
-from megatron_alive.selfplay.teacher_checks import ReviewMonitor
 
 
 @forgiving_output()

@@ -98,11 +98,11 @@ def test_ranks_wait_in_the_store_as_long_as_in_a_collective_and_give_megatron_it
 
 
 def test_torchs_adam_takes_its_fused_step():
-    from megatron_alive.actor.optimizer import _create_state
+    from megatron_alive.actor.patches.adam import create_state
 
     weight = torch.ones(4, requires_grad=True)
     weight.grad, adam = torch.ones(4), torch.optim.AdamW([weight])
-    _create_state(adam)
+    create_state(adam)
     with torch.profiler.profile() as recorded:
         adam.step()
     assert "aten::_fused_adamw_" in {event.name for event in recorded.events()}

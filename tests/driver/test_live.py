@@ -141,8 +141,8 @@ def test_a_colocated_moe_keeps_its_gap_through_evaluations_lost_servers_and_a_re
     assert_same_bits(run / "hf", tmp_path / "replayed" / "hf")
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("constructor", ["frozen", "decoupled"])
+@pytest.mark.usefixtures("forked_servers")
+@pytest.mark.parametrize("constructor", ["frozen", pytest.param("decoupled", marks=pytest.mark.extended)])
 def test_a_second_model_takes_its_turns_too(alive, tiny, tmp_path, monkeypatch, constructor):
     fork_the_drivers_ranks(monkeypatch)
     settings = [*babble(tmp_path, tiny("qwen3", babbles=True)), f"{constructor}-constructor", "rollout.colocate=true"]

@@ -1,6 +1,5 @@
 """The plan's host memory, against the peak of real ranks. Without a GPU they also hold there what a GPU would."""
 
-import psutil
 import pytest
 import torch
 
@@ -9,6 +8,7 @@ from megatron_alive.plan.memory import parameter_counts
 from tests.actor.test_saving import LARGER
 from tests.plan.conftest import planned_rank
 from tests.support import reference
+from tests.support.command import descendants
 from tests.support.memory import added_by_this, peak_bytes
 from tests.support.ranks import GPUS, actor_config, export, layout, ranks, train_steps
 from tools.bench import ours
@@ -24,8 +24,7 @@ def test_ranks_that_load_save_resume_and_export_peak_near_the_plan(tiny, tmp_pat
         actor.ranks.save(tmp_path, True)
         actor.ranks.load(tmp_path, 1)
         export(actor, tmp_path / "hf")
-        family = psutil.Process().children(recursive=True)
-        peaks = [peak_bytes(p.pid) for p in family if {"-u", "megatron_alive.actor"} <= set(p.cmdline())]
+        peaks = [peak_bytes(rank.pid) for rank in descendants("-u", "megatron_alive.actor")]
     assert len(peaks) == 2
     on_the_host = max(peaks) - planned.weights - planned.gradients - planned.optimizer
     assert 0.7 * planned.host < on_the_host < planned.host

@@ -13,7 +13,7 @@ from megatron_alive.base.errors import GaveUp, ServerError
 from megatron_alive.config.schema import EndpointConfig
 from megatron_alive.rollout import endpoint
 from megatron_alive.rollout.replies import Replies, Reply
-from megatron_alive.selfplay.teacher_checks import ReviewMonitor
+from megatron_alive.selfplay.reviewers import ReviewMonitor
 from megatron_alive.text.templates import as_message
 from tests.support.endpoint import chat_api, completion
 from tests.support.providers import EMPTY_ACCOUNTS, RATE_LIMITS, openrouter_error, openrouter_error_in_choice

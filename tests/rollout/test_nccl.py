@@ -2,13 +2,13 @@
 
 import asyncio
 
-import psutil
 import pytest
 
 from megatron_alive import load_config
 from megatron_alive.config.variants import resolve
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.models.architecture import read_architecture
+from tests.support.command import descendants
 from tools.bench.nccl_on_cpu import started_with_nccl
 from tools.bench.publish import gap_then_update
 
@@ -30,7 +30,7 @@ def test_two_servers_get_each_update_and_one_that_died_joins_again(tiny, capsys)
         for step in (0, 1):
             asyncio.run(policies.publish(step))
             assert gap_then_update(policies, step + 1) < TOLERANCE
-        next(child for child in psutil.Process().children(recursive=True) if "serve" in child.cmdline()).kill()
+        descendants("serve")[0].kill()
         asyncio.run(policies.publish(2))
         assert capsys.readouterr().err.count("Restarting it") == 1 and len(policies.main.servers.urls) == 2
         assert gap_then_update(policies, 3) < TOLERANCE

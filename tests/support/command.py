@@ -106,6 +106,16 @@ class Command:
         return self.output
 
 
+def descendants(*words):
+    """Those of this process that have these words in their command lines. Others may end meanwhile, or be zombies."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if set(words) <= set(process.cmdline()):
+                found.append(process)
+    return found
+
+
 def run_command(folder, *arguments, status=0, patience=PATIENCE_SECONDS, **options):
     with Command(folder, *arguments, **options) as command:
         return command.finish(status, patience)

@@ -35,7 +35,7 @@ def started_with_nccl(config: Config, inputs: ModelInputs) -> Iterator[Policies]
         subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", library, source], check=True)
         added = {
             LIBRARY_VARIABLE: str(library),
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")])),
             "CUDA_VISIBLE_DEVICES": "",
         }
         arguments = (*config.rollout.arguments, "--worker-extension-cls=tools.bench.nccl_on_cpu_server.Nothing")

@@ -36,7 +36,8 @@ def report_logprobs_before_top_p() -> None:
         if sampler := wrapper.worker.model_runner.sampler:  # Only the last pipeline stage has one.
             truncate_a_copy(sampler)
 
-    WorkerWrapperBase.load_model = load_model
+    # The class has no such method, and would pass the call on to its worker.
+    setattr(WorkerWrapperBase, "load_model", load_model)  # noqa: B010
 
 
 def truncate_a_copy(sampler: Any) -> None:
