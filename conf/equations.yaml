@@ -17,6 +17,7 @@ actor:
   row_tokens: 320    # keeps the run within 10 GB
 rollout:
   cpu_cache_gb: 1
+  memory_share: 0.3  # A GPU may be driving a display too.
 eval:
   heldout_documents: 150
   masks_per_document: 3

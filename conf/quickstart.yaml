@@ -19,6 +19,7 @@ actor:
   row_tokens: 256
 rollout:
   cpu_cache_gb: 1
+  memory_share: 0.3  # A GPU may be driving a display too.
 run:
   dir: runs/quickstart
   steps: 4

@@ -54,7 +54,6 @@ class DriverConnection:
 def main(host: str, port: str) -> None:
     """Connects to the driver, and carries out its commands until it hangs up."""
     skip_gpu_imports()
-    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]  # Megatron's timers would import it for nothing.
     gc.disable()  # Collecting among the imports' objects, which all stay, takes a tenth of the start.
     load_transformer_engine()
     from megatron_alive.actor.worker import Worker

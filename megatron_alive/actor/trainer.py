@@ -27,6 +27,7 @@ from megatron_alive.actor.patches.ddp import DataParallel
 from megatron_alive.actor.settings import ActorSettings
 from megatron_alive.actor.shards import model_shards
 from megatron_alive.actor.torch_layers.fusion import Fused
+from megatron_alive.base.plugins import load_plugin
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.tensors import Read
 from megatron_alive.objective.samples import Logprobs
@@ -43,6 +44,8 @@ class Trainer:
         self._settings = settings
         self._objective = objective = settings.objective
         self._device = device
+        if objective.loss:  # A node that cannot load it should fail now, and not after a warm-up.
+            load_plugin(objective.loss)
         Fused.is_enabled = kernels.compiled
         self.gpt = build_model(settings, architecture, kernels, device)
         self._adapters = Adapters(self.gpt, architecture, settings.lora) if settings.lora else None

@@ -115,6 +115,9 @@ def eval_(arguments: Namespace) -> int:
 
     custom = {key: getattr(arguments, key) for key in ("question", "answer", "options", "judge", "prompt", "pattern")}
     settings = eval_settings(arguments.model, arguments.settings, arguments.data, arguments.base, arguments.out, custom)
+    config, problems = read_config(settings, needs_model=False)  # MODEL has set it, or is a server that names its own.
+    if not problems:  # The other causes are a training run's.
+        warn_of_unused(config, [word for word in arguments.settings if word.startswith("eval.top_p=")])
     if arguments.cluster:
         from megatron_alive.launch.submit import launch
 
@@ -123,7 +126,7 @@ def eval_(arguments: Namespace) -> int:
         raise UserError("--dry-run prints a batch script, so it needs --cluster.")
     from megatron_alive.standalone.evaluate import evaluate
 
-    evaluate(*read_config(settings, needs_model=False))  # MODEL has set it, or is a server that names its own.
+    evaluate(config, problems)
     return 0
 
 

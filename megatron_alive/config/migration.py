@@ -30,8 +30,8 @@ FORMAT_1 = {
 }
 # What to do instead, for each setting that a recipe may no longer give.
 REMOVED = {
-    "rollout.shared_gpus": "Write rollout.colocate in its place, and leave out a rollout.memory_share that made room "
-    "for the trainer: the two now take turns on the GPUs that they share.",
+    "rollout.shared_gpus": "Leave it out if it is false. Otherwise write rollout.colocate=true, and leave out a "
+    "rollout.memory_share that made room for the trainer: the two now take turns on the GPUs that they share.",
 }
 
 

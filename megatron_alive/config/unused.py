@@ -1,12 +1,12 @@
 """Knows which settings have no effect on a run, given its other settings, and why."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import filter as matching
-from typing import Any
+from typing import Any, get_args
 
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.benchmarks import HELD_OUT, samples_for
-from megatron_alive.config.keys import DEFAULTS, SETTINGS
+from megatron_alive.config.keys import DEFAULTS, SETTINGS, stated_values
 from megatron_alive.config.schema import (
     ActorConfig,
     Config,
@@ -16,6 +16,7 @@ from megatron_alive.config.schema import (
     PromptsConfig,
     SelfPlayConfig,
     SourceConfig,
+    Term,
 )
 from megatron_alive.config.variants import ExternalModel, Phases, Replay, Resolved, ServedModel, resolve
 
@@ -33,6 +34,19 @@ def unused_lines(causes: Iterable[Cause], given: dict[str, Any]) -> Iterator[str
         if unused := [key for key in keys if key in asked]:
             yield _line(unused, reason)
             asked -= set(unused)
+
+
+def warn_of_unused_by_all(configs: Collection[Config], keys: Iterable[str]) -> None:
+    """Warns of those of a sweep's settings that have no effect on any of its runs."""
+    idle = set(keys)
+    for config in configs:
+        idle &= {key for _, unused in unused_settings(config) for key in unused}
+    lines: list[str] = []
+    for config in configs if idle else []:
+        given = {key: value for key, value in stated_values(config).items() if key in idle}
+        lines += unused_lines(unused_settings(config), given)
+    for line in dict.fromkeys(lines):
+        warn(line)
 
 
 def warn_of_router_settings(actor: ActorConfig, objective: ObjectiveConfig) -> None:
@@ -59,10 +73,15 @@ def unused_settings(config: Config) -> Iterator[Cause]:
     """Yields each cause with the settings that it leaves unused, whether or not they are set. The broadest is first."""
     resolved, selfplay, actor = resolve(config), config.selfplay, config.actor
     reading = [f"data.{name}" for name in SourceConfig.model_fields]
+    phases = resolved.phases
+    trained = phases.terms | phases.warmup_terms if phases.warmup_steps else phases.terms
     if isinstance(resolved.batches, Replay):
+        trained = frozenset(get_args(Term))
         played = _keys("data.*", "selfplay.*", "prompts.*", "eval.*", "teacher.*", "rollout.*")
-        trained = ("selfplay.constructor", "selfplay.temperature", "selfplay.top_p")
-        yield "a replay plays and scores nothing", [key for key in played if key not in trained]
+        for_training = ("selfplay.constructor", "selfplay.temperature")
+        yield "a replay plays and scores nothing", [key for key in played if key not in for_training]
+        if not config.objective.has_slow_copy:
+            yield "a replay trains every term that was recorded", ["objective.terms"]
     if not config.reads_corpus:
         yield "the run reads no corpus", [*reading, "data.sources", "data.cache", "eval.heldout_documents"]
     if config.data.sources:
@@ -76,11 +95,11 @@ def unused_settings(config: Config) -> Iterator[Cause]:
         if urls:
             yield f"{section}.urls names servers that are running", [f"{section}.servers"]
     yield from _of_constructor(selfplay, resolved)
-    yield from _of_reviews(resolved.phases)
+    yield from _of_reviews(phases)
     yield from _of_prompts(config.prompts, selfplay)
     yield from _of_evaluation(config.eval, config.holds_out, list(resolved.benchmarks))
-    yield from _of_objective(config.objective, resolved.phases)
-    if "fcp" not in resolved.phases.terms and not (selfplay.feedback or config.eval.feedback):
+    yield from _of_objective(config.objective, trained)
+    if "fcp" not in phases.terms and not (selfplay.feedback or config.eval.feedback):
         yield "nothing is played or trained under a critique", _keys("prompts.fcp.*")
     if not config.lora.rank:
         yield "lora.rank is 0", ["lora.alpha", "lora.targets"]
@@ -116,7 +135,9 @@ def _of_constructor(selfplay: SelfPlayConfig, resolved: Resolved) -> Iterator[Ca
 def _of_reviews(phases: Phases) -> Iterator[Cause]:
     if phases.reviewer == "none":
         reviews = "selfplay.*reviews", "selfplay.score_weight_*", "selfplay.long_target_tokens", "prompts.reviewer.*"
-        yield "selfplay.reviewer is none", _keys(*reviews, "teacher.*")
+        unused = _keys(*reviews, "teacher.*")
+        unused.remove("prompts.reviewer.max_tokens")  # The context must have room for it all the same.
+        yield "selfplay.reviewer is none", unused
     if not phases.has_teacher:
         yield "no teacher reviews, which takes teacher.model and a warm-up or selfplay.reviewer", _keys("teacher.*")
     if not phases.warmup_steps:
@@ -148,8 +169,7 @@ def _of_evaluation(settings: EvalConfig, holds_out: bool, benchmarks: list[str])
     yield "only `alive eval` compares two models", ["eval.base"]
 
 
-def _of_objective(objective: ObjectiveConfig, phases: Phases) -> Iterator[Cause]:
-    trained = phases.terms | phases.warmup_terms if phases.warmup_steps else phases.terms
+def _of_objective(objective: ObjectiveConfig, trained: frozenset[str]) -> Iterator[Cause]:
     of_term = {
         "constructor": ["objective.constructor_kl", "selfplay.constructor_reward", "selfplay.repeat_penalty"],
         "solver": ["objective.solver_kl", "objective.drop_unsolved", "selfplay.solver_reward"],
@@ -159,7 +179,7 @@ def _of_objective(objective: ObjectiveConfig, phases: Phases) -> Iterator[Cause]
     for term, keys in of_term.items():
         if term not in trained:
             yield f"the {term} term does not train", keys
-    if idle := [term for term in objective.terms if term not in phases.terms]:
+    if idle := [term for term in objective.terms if term not in trained]:
         yield f"the chosen roles give no samples for {' or '.join(idle)}", ["objective.terms"]
     clips = ["objective.clip_low", "objective.clip_high"]
     if not trained & {"constructor", "solver"}:
@@ -167,8 +187,8 @@ def _of_objective(objective: ObjectiveConfig, phases: Phases) -> Iterator[Cause]
         yield "no policy term trains", _keys(*surrogate, *clips, "objective.shuffle_advantages")
     if objective.loss:
         yield "objective.loss replaces the surrogate", ["objective.algorithm", *clips]
-    if objective.updates_per_step == 1:
-        yield "objective.updates_per_step is 1, and so is every probability ratio", clips
+    if objective.updates_per_step == 1:  # Every algorithm then has the same gradient.
+        yield "objective.updates_per_step is 1, and so is every probability ratio", ["objective.algorithm", *clips]
     if not objective.has_kl:
         yield "there is no KL penalty", ["objective.kl_cap"]
     if not objective.has_slow_copy:

@@ -253,9 +253,5 @@ def _why_left_out(path: Path) -> str:
     if command := CONVERTERS.get(suffix(path)):
         names = (shlex.quote(str(name.absolute())) for name in (path, path.with_suffix(".txt")))
         return f"{path} cannot be read as it is. Convert it with: {command.format(*names)}"
-    return unknown_suffix(path)
-
-
-def unknown_suffix(path: Path) -> str:
     others = (known for known, file_format in FORMATS.items() if file_format != "code")
     return f"{path} has the suffix of no source file, and none of {' '.join(others)}."

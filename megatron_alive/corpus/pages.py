@@ -21,6 +21,7 @@ MAX_ELEMENTS = 250_000
 # What a PDF may take: so much, and so much more for each MB of the file.
 PDF_MEGABYTES, PDF_MEGABYTES_PER_MB = 768, 2
 PDF_SECONDS, PDF_SECONDS_PER_MB = 20, 10
+_CHARSET = re.compile(r"""<meta\s[^<>]*charset=["']?([\w-]+)""", re.IGNORECASE)
 _BODY = re.compile(r"<body\b[^<>]*>", re.IGNORECASE)
 _CONTENT = re.compile(r"<(main|article)\b", re.IGNORECASE)
 _PDF_READER = Child("megatron_alive.corpus.pdf_text", stderr=subprocess.DEVNULL)
@@ -29,11 +30,14 @@ _PDF_READER = Child("megatron_alive.corpus.pdf_text", stderr=subprocess.DEVNULL)
 def html_text(path: Path, encoding: str) -> str:
     """Returns a page's text without its menus, scripts and comments. It is empty if the page has nothing else."""
     trafilatura = _library("trafilatura", path)
-    markup = ""
-    for block in with_short_images(read_text(path, encoding, BLOCK)):
-        markup += block
-        if len(markup) > MAX_HTML:
-            raise UserError(f"{path} is larger than the {MAX_HTML >> 20} MB that an HTML file may take. Split it.")
+    try:
+        markup = _markup(path, encoding)
+    except UserError:
+        declared = _CHARSET.search(next(read_text(path, "latin-1", 4096), ""))
+        if encoding or not declared:
+            raise
+        # Browsers read Latin-1 as Windows-1252, and pages rely on that.
+        markup = _markup(path, "cp1252" if declared[1].lower() == "iso-8859-1" else declared[1])
     # trafilatura refuses a fragment, and drops the headings and lists of a page that marks no part as its content.
     if not _BODY.search(markup):
         markup = f"<html><body>{markup}"
@@ -66,6 +70,15 @@ def _parsed(path: Path, markup: str) -> Any:
     if sum(1 for _ in page.iter()) + sum(spans) > MAX_ELEMENTS:
         raise UserError(f"{path} has more than the {MAX_ELEMENTS:,} elements that an HTML file may have. Split it.")
     return page
+
+
+def _markup(path: Path, encoding: str) -> str:
+    markup = ""
+    for block in with_short_images(read_text(path, encoding, BLOCK)):
+        markup += block
+        if len(markup) > MAX_HTML:
+            raise UserError(f"{path} is larger than the {MAX_HTML >> 20} MB that an HTML file may take. Split it.")
+    return markup
 
 
 def pdf_text(path: Path) -> str:

@@ -6,16 +6,14 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from megatron_alive.base.errors import UserError
-from megatron_alive.corpus.chats import is_chat
-from megatron_alive.corpus.chunking import is_scrap
 from megatron_alive.corpus.document import MAX_RECORD, TOO_LARGE
-from megatron_alive.corpus.files import suffix
+from megatron_alive.corpus.wrappers import IsHeader, unwrap
 
 BLOCK = 2**20  # characters
 # An empty field or list takes one or two characters in a file, and many times that in memory.
@@ -26,17 +24,12 @@ LINES_ABOVE_HEADER = 30
 DELIMITERS = "\t;|,"  # by preference, since a column's name holds a comma more often than any of the others
 NO_DELIMITER = "\x1f"  # In a CSV file of one column, a comma is text.
 COLUMN_NAME = re.compile(r"(?!.*[:.]$).*[^\W\d]")  # It has a letter, and does not end like a label or a sentence.
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a zero byte, or one that could not be decoded
 NEXT_VALUE = re.compile(r"[^\s,\ufeff]")  # JSON files that were joined with `cat` keep their byte-order marks.
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
 LONGEST_JSON_WORD = len("-Infinity")
-# Under these names, a list of objects is a file's records, and words under the names below only describe them.
-RECORD_LISTS = ("data", "records", "rows", "items", "results", "documents", "examples", "articles", "train", "test")
-ABOUT_RECORDS = (
-    "description", "license", "citation", "info", "meta", "metadata", "name", "note", "schema", "source", "title",
-)  # fmt: skip
 
 Records = Iterator[tuple[str, Any]]
-IsHeader = Callable[[Iterable[str]], bool]  # whether these names include the columns that are wanted
 Header = tuple[int, list[str], Any]  # its line, its names and its dialect
 
 
@@ -49,16 +42,15 @@ def read_text(path: Path, encoding: str, block: int | None = None) -> Iterator[s
         with os.fdopen(os.open(path, os.O_RDONLY), "rb") as stored, xopen(stored, "rb", threads=0) as unpacked:
             unicode_form = json.detect_encoding(unpacked.peek(4))  # type: ignore[attr-defined]
             encoding = encoding if encoding and unicode_form == "utf-8" else unicode_form
-            file = io.TextIOWrapper(unpacked, encoding)
+            file, line = io.TextIOWrapper(unpacked, encoding, errors="surrogateescape"), 1
             while text := file.read(block) if block else file.readline(MAX_RECORD):
                 if not block and len(text) == MAX_RECORD:
-                    raise ValueError(f"a line {TOO_LARGE}")
-                if "\0" in text:
-                    raise ValueError(f"it has zero bytes, so is not text in {encoding.upper()}. Set data.encoding")
+                    raise ValueError(f"line {line} {TOO_LARGE}")
+                if (not text.isascii() or "\0" in text) and (bad := NOT_TEXT.search(text)):
+                    line += text.count("\n", 0, bad.start())
+                    raise ValueError(f"line {line} is not text in {encoding.upper()}. Name another in data.encoding")
                 yield text
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end + 10]
-        raise UserError(f"{path} is not text in {encoding.upper()}, near {near!r}. Set data.encoding.") from None
+                line += text.count("\n")
     except Exception as error:  # Each decompressor has error types of its own.
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -72,7 +64,7 @@ def json_records(path: Path, encoding: str, is_header: IsHeader, list_name: str 
     values = _json_values(path, read_text(path, encoding, BLOCK))
     match list(islice(values, 2)):
         case [(place, dict(whole))] if place.startswith("line"):
-            held = _unwrapped(path, whole, is_header, list_name)
+            held = unwrap(path, whole, is_header, list_name)
             yield from numbered(held, "record") if isinstance(held, list) else [(place, held)]
         case first_two:
             yield from chain(first_two, values)
@@ -131,56 +123,6 @@ def _containers(text: str) -> int:
     if brackets <= MAX_CONTAINERS:
         return brackets
     return brackets - sum(found[0].count("[") + found[0].count("{") for found in JSON_STRING.finditer(text))
-
-
-def _unwrapped(path: Path, whole: dict[str, Any], is_header: IsHeader, list_name: str) -> Any:
-    """Returns the list of records that a file's only object holds, or the object if it is a record itself."""
-    if list_name:
-        if not isinstance(whole.get(list_name), list):
-            raise UserError(f"data.records is {list_name!r}, but {path} has no such list. It has: {', '.join(whole)}.")
-        return whole[list_name]
-    tables = [name for name, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    is_line = suffix(path) in (".jsonl", ".ndjson")  # A line is a record, even if it is the only one.
-    is_record = is_header(whole)
-    if len(tables) == 1:
-        (table,) = tables
-        beside = [value for name, value in whole.items() if name not in (table, *ABOUT_RECORDS)]
-        if table in RECORD_LISTS and not is_record and all(is_scrap(str(value)) for value in beside):
-            return whole[table]
-        if is_header(whole[table][0]) and (not is_record or (table in RECORD_LISTS and not is_line)):
-            raise UserError(
-                f"{path} may be one record, whose columns are: {', '.join(whole)}, or hold those in {table!r}. "
-                f"Put the records in a list at the top, or set data.records={table}."
-            )
-    if is_line:
-        return whole
-    if is_record:
-        needs_a_chat = not is_header(name for name, value in whole.items() if not is_chat(value))
-        return whole if needs_a_chat or is_header(_paths(whole)) else _from_columns(whole)
-    columns, rows, values = whole.get("columns"), whole.get("data"), list(whole.values())
-    if isinstance(columns, list) and isinstance(rows, list):  # pandas' split layout
-        return [dict(zip(map(str, columns), row, strict=False)) if isinstance(row, list) else row for row in rows]
-    if values and all(isinstance(value, dict) for value in values):  # by their ids
-        return values
-    return values[0] if len(values) == 1 and isinstance(values[0], list) and not tables else whole
-
-
-def _paths(whole: dict[str, Any]) -> Iterator[str]:
-    """Yields paths one level into the object. If the settings name these, it is a record with nested columns."""
-    for name, value in whole.items():
-        if isinstance(value, dict | list):
-            steps = value if isinstance(value, dict) else range(-1, len(value))
-            yield from (f"{name}.{step}" for step in islice(steps, 1000))
-
-
-def _from_columns(whole: dict[str, Any]) -> Any:
-    """Returns the rows if every value is a column of the same rows, and otherwise the object."""
-    columns = list(whole.values())
-    if all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
-    if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):  # pandas' default
-        return [{name: column[row] for name, column in whole.items()} for row in columns[0]]
-    return whole
 
 
 def csv_records(path: Path, encoding: str, is_header: IsHeader) -> Records:

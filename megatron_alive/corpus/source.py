@@ -14,14 +14,18 @@ from megatron_alive.corpus.chats import without_false_chats
 from megatron_alive.corpus.chunking import pieces
 from megatron_alive.corpus.columns import column_of, plain_name
 from megatron_alive.corpus.document import Document
-from megatron_alive.corpus.files import FORMATS, TABLES, Listing, hub_name, list_files, suffix, unknown_suffix
+from megatron_alive.corpus.files import FORMATS, TABLES, Listing, hub_name, list_files, suffix
 from megatron_alive.corpus.images import with_short_images, without_images
 from megatron_alive.corpus.pages import html_text, pdf_text
-from megatron_alive.corpus.readers import IsHeader, Records, csv_records, json_records, numbered, read_text
+from megatron_alive.corpus.readers import Records, csv_records, json_records, numbered, read_text
 from megatron_alive.corpus.record_forms import MATHS_PRESETS, PRESETS, RecordForm, wanted_form
+from megatron_alive.corpus.wrappers import IsHeader
 
 # A text file is one document, or several of about this many characters.
 TEXT_BLOCK = 2**22
+# A file with an unknown suffix is recognised by how it starts.
+PARQUET_MAGIC = b"PAR1"
+SNIFFED_CHARACTERS = 1024
 
 
 def open_sources(data: DataConfig) -> list["Source"]:
@@ -143,12 +147,14 @@ class Source:
         return csv_records(path, encoding, is_header)
 
     def _format(self, path: Path) -> str:
-        """Returns a file's format by its suffix. For an unknown one, that is the one format in `data.formats`."""
+        """Returns a file's format from its suffix, or else from how it starts."""
         if by_suffix := FORMATS.get(suffix(path)):
             return by_suffix
-        if len(self.config.formats) == 1 and "all" not in self.config.formats:
-            return self.config.formats[0]
-        raise UserError(f"{unknown_suffix(path)} Rename it, or name a corpus's format, as in data.formats=text.")
+        with path.open("rb") as file:
+            if file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC:
+                return "arrow"
+        start = next(read_text(path, self.config.encoding, SNIFFED_CHARACTERS), "")
+        return "json" if "".join(start.split()).startswith(('{"', '[{"')) else "text"
 
     def _has_wanted_columns(self, columns: Iterable[str]) -> bool:
         if isinstance(columns, dict) and not (self.config.column or self.config.template or self.config.question):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.plugins import load_plugin
+from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import ObjectiveConfig
 
 
@@ -102,4 +103,10 @@ def check_own_loss(name: str) -> None:
     logprobs = torch.tensor([-0.5, -2.0, -1.0, -0.2, -3.0], requires_grad=True)
     old_logprobs = torch.tensor([-0.5, -1.5, -1.1, -0.2, -3.5])
     advantages = torch.tensor([1.0, 1.0, -1.0, -1.0, -1.0])
-    own_loss(name, Responses(logprobs, old_logprobs, advantages, torch.tensor([2, 3]), "solver"))
+    together, _ = own_loss(name, Responses(logprobs, old_logprobs, advantages, torch.tensor([2, 3]), "solver"))
+    alone, _ = own_loss(name, Responses(logprobs[:2], old_logprobs[:2], advantages[:2], torch.tensor([2]), "solver"))
+    if not torch.allclose(together[:2], alone, atol=1e-5):
+        warn(
+            "objective.loss gives a response other losses alone than beside another. Which responses share a call "
+            "depends on the parallel layout and on actor.row_tokens, and so will the gradient."
+        )

@@ -121,7 +121,7 @@ def failures(metrics: Lines, sizes: Sizes) -> dict[str, str]:
     clipped = _clipped_in_later_updates(recent) or 0
     if clipped >= CLIPPED_LIMIT:
         found["clipped"] = (
-            f"Nearly everything is clipped: {clipped:.0%} of the tokens in a step's later updates give no gradient. "
+            f"Nearly everything is clipped: {clipped:.0%} of the tokens in a step's later updates. "
             "Lower objective.updates_per_step or optimizer.lr, or widen the clip."
         )
     return found

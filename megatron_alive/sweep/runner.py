@@ -7,9 +7,10 @@ import yaml
 
 from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.base.terminal import say
-from megatron_alive.config.keys import stated_values, with_values
+from megatron_alive.config.keys import flatten, stated_values, with_values
 from megatron_alive.config.recipes import read_config
 from megatron_alive.config.schema import Config, RunConfig
+from megatron_alive.config.unused import warn_of_unused_by_all
 from megatron_alive.config.variants import resolve
 from megatron_alive.config.yaml_files import read_yaml
 from megatron_alive.corpus.files import hub_name
@@ -45,6 +46,8 @@ def sweep(
     failed = []
     with locked(folder):
         configs = _checked(grid, overrides, folder, dry_run)
+        own_keys = [*flatten(settings.settings), *settings.grid, *(word.partition("=")[0] for word in overrides)]
+        warn_of_unused_by_all(configs.values(), own_keys)
         waiting = {name: config for name, config in configs.items() if not _is_finished(config.run)}
         say(f"{len(grid) - len(waiting)} of {len(grid)} run(s) in {folder} are finished.")
         if dry_run:

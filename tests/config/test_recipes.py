@@ -73,7 +73,10 @@ def test_text_stays_text(text):
         ("prompts.solver.template={query} {target}", "uses {target}"),
         ("prompts.fcp.template={query}", "must use {critique}"),
         ("prompts.solver.pattern=x", "exactly one (group)"),
-        ("rollout.shared_gpus=true", "no longer a setting. Write rollout.colocate in its place"),
+        (
+            "rollout.shared_gpus=true",
+            "no longer a setting. Leave it out if it is false. Otherwise write rollout.colocate=true",
+        ),
         ("run=3", "is a section"),
         ("quickstrat", "The shipped recipes are"),
     ],

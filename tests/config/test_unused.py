@@ -32,7 +32,10 @@ CASES = [
     ("constructor.path=c", "external-constructor", "frozen-constructor"),
     ("objective.terms=[solver,distill]", "", "external"),
     ("objective.clip_high=0.5", "", "objective.updates_per_step=2"),
-    ("objective.algorithm=cispo", "objective.loss=mine.py:loss", ""),
+    ("objective.algorithm=cispo", "objective.loss=mine.py:loss", "objective.updates_per_step=2"),
+    ("objective.algorithm=cispo", "", "objective.updates_per_step=2"),
+    ("objective.distill_weight=2", "", "run.replay=earlier"),
+    ("objective.terms=[fcp]", "run.replay=earlier", ""),
     ("objective.entropy_bonus=0.1", "rft", "grpo"),
     ("objective.kl_cap=10", "", "objective.solver_kl=0.1"),
     ("objective.slow_rate=0.5", "", "sdpo-judge"),
@@ -40,7 +43,7 @@ CASES = [
     ("objective.constructor_kl=0.1", "frozen-constructor", "decoupled-constructor"),
     ("objective.distill_weight=2", "", "teacher.model=t"),
     ("teacher.warmup_steps=5", "", "teacher.model=t"),
-    ("prompts.reviewer.max_tokens=9", "no-reviewer", ""),
+    ("prompts.reviewer.reply_start=So", "no-reviewer", ""),
     ("prompts.thinking=true", "prompts.style=plain", ""),
     ("lora.alpha=16", "", "lora.rank=8"),
     ("eval.limit=5", "eval.heldout_documents=5", "eval.benchmarks=[gsm8k]"),
@@ -68,7 +71,7 @@ def test_each_cause_gets_one_line(warnings):
 
 def test_the_users_own_recipes_count_unless_what_follows_leaves_them_unused(warnings, tmp_path):
     (tmp_path / "base.yaml").write_text("inherits: qwen3-8b\nselfplay: {votes: 5}")
-    (mine := tmp_path / "mine.yaml").write_text("inherits: base\nprompts: {reviewer: {max_tokens: 9}}")
+    (mine := tmp_path / "mine.yaml").write_text("inherits: base\nprompts: {reviewer: {stop: [END]}}")
     assert warnings(mine, "no-reviewer") == ["selfplay.votes has no effect, since selfplay.task is span."]
     assert warnings(mine, "r-zero") == []
     assert len(warnings("no-reviewer", mine)) == 2
@@ -81,6 +84,11 @@ def test_shipped_recipes_and_saved_configs_are_not_the_users(warnings, model, tm
     write_config(RunFolder(tmp_path), load_config(str(model), "sft"), {})
     assert warnings(tmp_path / "config.yaml") == []
     assert len(warnings(tmp_path / "config.yaml", "selfplay.votes=5")) == 1
+
+
+def test_an_evaluation_says_that_greedy_answers_have_no_top_p(alive):
+    greedy, sampled = (alive("eval", "m", name, "eval.top_p=0.9", "--dry-run")[2] for name in ("gsm8k", "aime24"))
+    assert "eval.top_p has no effect, since evaluation is greedy" in greedy and "no effect" not in sampled
 
 
 def test_a_dense_model_has_no_use_for_the_routers_settings(capsys):

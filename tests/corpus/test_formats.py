@@ -46,6 +46,9 @@ FORMS = {
     "columns.json": json.dumps({"text": TEXTS}),
     "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}),
     "split.json": json.dumps({"columns": ["text"], "index": [0, 1, 2, 3], "data": [[text] for text in TEXTS]}),
+    "no-suffix": JSONL,
+    "named.json": json.dumps({"name": "My corpus", "poems": ROWS}),
+    "paged.json": json.dumps({"paging": {"page": 1, "per_page": 9, "total": 4, "next": None}, "data": ROWS}),
     "table.json": pd.DataFrame({"text": TEXTS}).to_json(orient="table"),
     "a.csv": table(),
     "semicolons.CSV": table(delimiter=";"),
@@ -196,12 +199,8 @@ def test_a_long_text_file_is_read_in_blocks_that_end_at_paragraphs(read, monkeyp
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2 has no 'text'. Its columns are: body"),
         ("a.jsonl", '{"words": "a", "id": 1}', "no column with a usual name. Its columns are: words, id"),
         ("a.jsonl", '{"id": 1, "text": {"a": 1}}', "should be text"),
-        (
-            "a.jsonl",
-            b'{"text": "a"}\n{"text": "\xe9"}',
-            """is not text in UTF-8, near b'{"text": "a"}\\n{"text": "\\xe9"}'""",
-        ),
-        ("a.txt", "два слова".encode("utf-16-le"), "has zero bytes"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2 is not text in UTF-8"),
+        ("a.txt", "два слова".encode("utf-16-le"), "line 1 is not text in UTF-8"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b",}\n' + '{"text": "c"}\n' * 9, """line 2 is not JSON (Expecting"""),
         ("a.json", '[{"text": "a"}]]', "line 1 is not JSON"),
         ("a.arrow", b"PAR1" * 9, "not a whole Parquet or Arrow file"),
@@ -346,18 +345,6 @@ def test_prose_beside_a_list_needs_a_setting(read, name, table, beside):
     assert read(name, None, f"data.records={table}") == ["First!", "Nice."]
     assert "has no such list" in read(name, None, "data.records=other", status=2)
     assert read(name, json.dumps({"description": STORY, "data": COMMENTS})) == ["First!", "Nice."]
-
-
-def test_a_list_under_an_unusual_name_needs_a_setting(read):
-    assert "data.records=poems" in read("a.json", json.dumps({"name": "My corpus", "poems": ROWS}), status=2)
-    assert read("a.json", None, "data.records=poems") == TEXTS
-
-
-@pytest.mark.parametrize(("file_format", "content"), [("json", JSONL), ("csv", table())])
-def test_a_file_of_an_unknown_suffix_needs_its_format_named(read, file_format, content):
-    assert "as in data.formats=" in read("dump", content, status=2)
-    assert read("dump", None, f"data.formats={file_format}") == TEXTS
-    assert read("dump", None, "data.formats=text") == [content.strip()]
 
 
 JSON_VALUES = st.recursive(

@@ -58,12 +58,8 @@ def write(folder, files):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-def test_the_main_text_of_a_page_in_unicode_or_the_encoding_that_is_named(read, encoding):
-    named = []
-    if encoding == "cp1252":
-        named = ["data.encoding=cp1252"]
-        assert "data.encoding" in read("a.HTML", PAGE.encode(encoding), status=2)
-    (text,) = read("a.HTML", PAGE.encode(encoding), *named)
+def test_the_main_text_of_a_page_in_unicode_or_the_encoding_that_it_declares(read, encoding):
+    (text,) = read("a.HTML", PAGE.encode(encoding))
     assert text.splitlines() == PROSE
 
 

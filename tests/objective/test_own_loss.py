@@ -47,6 +47,15 @@ def test_a_mistake_in_a_loss_is_named_before_any_rank_starts(tmp_path, returned,
         check_own_loss(f"{tmp_path}/mine.py:loss")
 
 
+def test_a_loss_that_is_normalised_over_its_call_is_warned_of(tmp_path, capsys):
+    for example in ("sapo", "early_tokens_first"):
+        check_own_loss(f"{EXAMPLES}:{example}")
+    assert not capsys.readouterr().err
+    (tmp_path / "whole.py").write_text("def loss(given):\n    return given.logprobs / len(given.logprobs)\n")
+    check_own_loss(f"{tmp_path}/whole.py:loss")
+    assert "other losses alone than beside another" in capsys.readouterr().err
+
+
 FAILS_ON_THE_RANKS = """
 import os
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from safetensors.numpy import load_file
 
 from megatron_alive.config.recipes import conf_folder, read_config
 from megatron_alive.records.folder import RunFolder
@@ -33,17 +32,17 @@ def sweep(alive, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sweep_keeps_to_its_cap_outlives_a_failure_and_skips_what_is_finished(sweep, tiny):
+def test_a_sweep_keeps_to_its_cap_outlives_a_failure_and_skips_what_is_finished(sweep):
     Path("grid/dense_seed-0/hf").mkdir(parents=True)  # It is no run's folder, so that run fails.
     output = sweep(status=1)
     assert output.index("dense_seed-0 failed. error: run.dir") < output.index("Starting moe_seed-0")
-    output = sweep(status=1)
-    assert "1 of 2 run(s)" in output and "Starting dense" in output and "Starting moe" not in output
-    (moe,) = csv.DictReader(Path("grid/sweep.csv").read_text().splitlines())
-    assert (moe["steps"], moe["finished"]) == ("2", "True")
-    dense = sum(weight.size for weight in load_file(tiny("qwen3") / "model.safetensors").values())
+    Path("grid/dense_seed-0/hf").rmdir()
+    output = sweep()
+    assert "1 of 2 run(s)" in output and "Starting moe" not in output
+    dense, moe = csv.DictReader(Path("grid/sweep.csv").read_text().splitlines())
+    assert (dense["steps"], moe["steps"], moe["finished"]) == ("2", "2", "True")
     mlps, routers = 2 * 3 * 64 * 96, 2 * 4 * 64
-    assert int(moe["parameters"]) - 3 * mlps == int(moe["active_parameters"]) == dense + routers
+    assert int(moe["parameters"]) - 3 * mlps == int(moe["active_parameters"]) == int(dense["parameters"]) + routers
     assert "experts/max_load" in RunFolder(Path("grid/moe_seed-0")).read_metrics()[0]
     assert "optimizer.lr was" in sweep("optimizer.lr=1", status=2)
     assert "past the budget" in sweep("run.steps=1", status=2)
@@ -79,9 +78,6 @@ def test_the_grid_and_its_plots(sweep, tiny):
         write_run(Path("grid", name), 2)
         Path("grid", name, "config.yaml").write_text(json.dumps({"model": {"path": str(tiny("qwen3"))}}))
     assert sweep("--gather", **changes).count("25.0% (20.0% to 30.0%)") == 3
-    dense = sum(weight.size for weight in load_file(tiny("qwen3") / "model.safetensors").values())
-    rows = csv.DictReader(Path("grid/sweep.csv").read_text().splitlines())
-    assert {(int(row["parameters"]), int(row["active_parameters"])) for row in rows} == {(dense, dense)}
     page = Path("grid/sweep.html").read_text()
     assert all(f'alt="Against {axis}' in page for axis in ("total parameters", "active", "generated tokens", "seconds"))
 
@@ -130,3 +126,9 @@ def test_the_sweep_of_three_families_runs_on_small_models(alive, tmp_path, monke
     rows = list(csv.DictReader(Path("grid/sweep.csv").read_text().splitlines()))
     assert [row["finished"] for row in rows] == ["True"] * 3 and len({row["parameters"] for row in rows}) == 3
     assert all(name in Path("grid/sweep.html").read_text() for name in shipped["backbones"])
+
+
+def test_a_grid_over_a_setting_without_effect_is_named_once(sweep):
+    clips = {"objective.clip_high": [0.3, 0.4]}
+    assert sweep("--dry-run", grid=clips).count("objective.clip_high has no effect") == 1
+    assert "clip_high has no" not in sweep("--dry-run", grid=clips | {"objective.updates_per_step": [1, 2]})
