@@ -114,9 +114,7 @@ def replay(alive, monkeypatch, tmp_path, tiny):
     from tests.support import ranks, reference
 
     def local_placement(models, rollout, gpus):
-        if 0 < ranks.GPUS < models[0].ranks:
-            pytest.skip(f"needs {models[0].ranks} GPUs")
-        return real_placement(models, rollout, gpus)
+        return real_placement(models, rollout, gpus * sum(model.ranks for model in models))  # These ranks can share.
 
     ranks.fork_the_drivers_ranks(monkeypatch, lambda: train.simulated_gpu)
     monkeypatch.setattr("megatron_alive.driver.train.local_placement", local_placement)

@@ -19,13 +19,14 @@ pytestmark = pytest.mark.gpu_path
 
 
 @pytest.mark.slow
+@pytest.mark.parity
 @pytest.mark.parametrize(
     ("dtype", "settings", "simulated_gpu"),
     [
         ("float32", [], False),
-        ("bfloat16", [], True),
-        ("bfloat16", ["optimizer.offload=true"], True),
-        ("bfloat16", ["lora.rank=4"], True),
+        ("bfloat16", [], not GPUS),
+        ("bfloat16", ["optimizer.offload=true"], not GPUS),
+        ("bfloat16", ["lora.rank=4"], not GPUS),
     ],
 )
 def test_taking_turns_changes_no_bit_of_a_save_or_of_later_steps(tiny, tmp_path, dtype, settings, simulated_gpu):

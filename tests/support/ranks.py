@@ -57,9 +57,14 @@ def _rank(environment, address, prepare):
     os._exit(0)
 
 
-def skip_without_gpus_for(settings):
-    if 0 < GPUS < settings.parallel.processes:
-        pytest.skip(f"needs {settings.parallel.processes} GPUs")
+def _environment(rank, world):
+    """With too few GPUs the ranks share them. NCCL allows that if it takes each for another host, and uses sockets."""
+    environment = ENVIRONMENT | {"ALIVE_KEY": run_key(), "WORLD_SIZE": str(world), "RANK": str(rank)}
+    if not GPUS:
+        return environment | {"LOCAL_RANK": str(rank)}
+    if world > GPUS:
+        environment |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return environment | {"LOCAL_RANK": str(rank % GPUS), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
 def start(processes, simulated_gpu):
@@ -81,13 +86,11 @@ def loaded_ranks(settings, folder, simulated_gpu=False, prepare=None):
 
     Each rank first calls `prepare`.
     """
-    skip_without_gpus_for(settings)
     if simulated_gpu and (GPUS or not TRANSFORMER_ENGINE.exists()):
         pytest.skip("the simulated GPU is for a machine without one, after `make setup`")
     world = settings.parallel.processes
     connections = RankConnections("127.0.0.1", world, 600, Stop())
-    shared = ENVIRONMENT | {"ALIVE_KEY": run_key(), "WORLD_SIZE": str(world)}
-    environments = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(world)]
+    environments = [_environment(rank, world) for rank in range(world)]
     processes = [CONTEXT.Process(target=_rank, args=(own, connections.address, prepare)) for own in environments]
 
     def check():
