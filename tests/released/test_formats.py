@@ -70,6 +70,7 @@ def test_a_run_of_the_first_release_is_told_once_that_its_order_may_change(fixtu
     assert capsys.readouterr().err.count("its order and its held-out masks may differ") == (fixture.name == "format_1")
 
 
+@pytest.mark.parametrize("fixture", FORMAT_1, indirect=True)
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_if_it_shared_its_gpus_it_is_colocated_unless_it_lags(staleness):
     saved = (RUN / "config.yaml").read_text().replace("shared_gpus: false", "shared_gpus: true")

@@ -6,12 +6,12 @@ written_by:
     vllm: 0.35.0
     torch: 2.14.0
     transformers: 5.25.1
-  commit: d175db8c4ac700cf33003c7757cb66207f0cbaf4-dirty
+  commit: 7fd24af5d899454508cbeb383acfed77af77467d-dirty
   fingerprints:
     model: cbe69445f536a400-e71357efb3c7e737
     corpus: d14527ce96a48d78
     benchmark gsm8k: 5fb94d254f115186
-  legacy_order: false
+  reading: 5
 model:
   path: model
   dtype: float32
@@ -56,6 +56,7 @@ selfplay:
   feedback: ''
   random_words: 5
   temperature: 1.0
+  top_p: 1.0
   mask: _
   max_masked_share: 0.5
   max_occurrences: 0
@@ -138,6 +139,8 @@ objective:
   divide_by_deviation: true
   drop_unsolved: false
   algorithm: gspo
+  loss: null
+  entropy_bonus: 0.0
   clip_low: 0.0003
   clip_high: 0.0004
   updates_per_step: 2
@@ -193,7 +196,6 @@ rollout:
   urls: []
   python: ''
   colocate: false
-  shared_gpus: false
   memory_share: null
   cpu_cache_gb: 1
   max_requests: 512
@@ -204,7 +206,7 @@ rollout:
   timeout_seconds: 900.0
   arguments: []
 teacher:
-  url: http://127.0.0.1:43177/v1
+  url: http://127.0.0.1:43145/v1
   model: stand-in
   key_variable: ''
   max_tokens: 2048
@@ -249,6 +251,7 @@ eval:
   limit: 0
   samples: null
   temperature: null
+  top_p: 1.0
   max_tokens: 8
   feedback: ''
   base: ''
