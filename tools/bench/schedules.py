@@ -81,6 +81,9 @@ class TimedRanks:
     def reload(self) -> None:
         time.sleep(self._seconds.switch / self._speed_up)
 
+    def has_sound_weights(self) -> bool:
+        return True
+
     def __getattr__(self, name: str) -> Any:
         return lambda *_, **__: 0  # Its other commands take no time.
 
