@@ -67,5 +67,6 @@ def test_smollm2_upcycled_to_an_moe(alive, tmp_path):
     assert alive("convert", "upcycle", SMOL, tmp_path / "moe", "--experts", 2, "--active", 1)[0] == 0
     small = [f"selfplay.{key}" for key in ("documents_per_step=2", "tasks_per_document=4", "solutions_per_task=2")]
     settings = ["model.path=moe", "objective.algorithm=gspo", "run.steps=2", "checkpoint.every=0", *small]
-    run_command(tmp_path, "train", "quickstart", *settings)
+    # So small a step may have no usable task. With every solution reviewed, it has a gradient all the same.
+    run_command(tmp_path, "train", "quickstart", "paper", *settings)
     assert_healthy(tmp_path / "runs" / "quickstart", 2)
