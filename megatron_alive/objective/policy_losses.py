@@ -69,7 +69,7 @@ def gspo(responses: Responses, low: float, high: float) -> tuple[Tensor, Tensor]
 
 
 def cispo(responses: Responses, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Clips the ratio as a constant weight (MiniMax-M1, Eq. 4 and 5), so that a clipped token keeps its gradient."""
+    """Clips the ratio as a constant weight, as MiniMax-M1 does, so that a clipped token keeps its gradient."""
     ratios = token_ratios(responses.logprobs.detach(), responses.old_logprobs)
     weights = ratios.clamp(1 - low, 1 + high)
     return -weights * responses.advantages * responses.logprobs, (weights != ratios) & (responses.advantages != 0)

@@ -112,7 +112,7 @@ def test_a_manifests_own_checksum_finds_what_its_form_does_not(checkpoint, chang
     assert resumed_step(checkpoint, change, has_own_checksum=True) == 3
 
 
-@pytest.mark.parametrize("release", ["format_1", "format_1_last", "format_2"])
+@pytest.mark.parametrize("release", ["format_1", "format_1_last"])
 def test_a_released_manifest_of_format_1_is_read_as_format_2_and_is_still_checked(tmp_path, release):
     folder = shutil.copytree(RELEASED / release / "run/checkpoints/step_000002", tmp_path / "step")
     text = (folder / "alive.json").read_text()

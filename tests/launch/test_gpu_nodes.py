@@ -150,7 +150,7 @@ def test_tf32_is_off_whatever_the_image_sets(machine, orders, dtype):
 
 def test_on_one_gpu_the_server_starts_last_and_takes_turns_with_the_trainer(machine, orders, agents):
     machine(gpus=1)
-    config = load_config("quickstart")
+    config = load_config("quickstart", "rollout.memory_share=null")
     server = orders(config, placed(config))["server-0"]
     assert list(agents) == ["trainer-0", "server-0"]
     assert (option(server, "--gpu-memory-utilization"), server["environment"]["CUDA_VISIBLE_DEVICES"]) == ("0.8", "0")
@@ -376,10 +376,12 @@ def test_alive_serve_on_a_gpu(machine, alive, tiny, tmp_path, monkeypatch, setti
     assert option(given[0], "--gpu-memory-utilization") == memory
 
 
-def test_a_test_that_needs_more_gpus_than_there_are_is_skipped(replay, monkeypatch):
-    monkeypatch.setattr(ranks, "GPUS", 1)
-    with pytest.raises(pytest.skip.Exception, match="needs 2 GPUs"):
-        replay(*ranks.layout(data=2))
+def test_the_tests_ranks_share_gpus_as_separate_hosts_only_if_there_are_too_few(monkeypatch):
+    monkeypatch.setattr(ranks, "GPUS", 2)
+    shared = [ranks._environment(rank, 4) for rank in range(4)]
+    assert [own["LOCAL_RANK"] for own in shared] == ["0", "1", "0", "1"]
+    assert len({own["NCCL_HOSTID"] for own in shared}) == 4
+    assert "NCCL_HOSTID" not in ranks._environment(1, 2)
 
 
 @pytest.mark.parametrize(("family", "has_routes"), [("qwen3_moe", True), ("qwen3", False)])

@@ -1,6 +1,7 @@
 """`alive plan --trace` on small models, where each figure can be worked out another way."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from tests.support.configs import sizes
 from tests.support.ranks import layout
 
 SMALL = sizes("qwen3_moe", 3, 512, 8, 2, 0, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=256)
+LOSSES = Path(__file__).parents[2] / "examples" / "losses.py"
+OWN_LOSS = f"objective.loss={LOSSES}:early_tokens_first", "objective.entropy_bonus=0.01"
 ENGINE = "actor.kernels=transformer_engine"
 
 
@@ -123,7 +126,7 @@ def test_its_flops_are_those_that_torch_counts_in_transformers_with_attention_by
     "settings",
     [
         [*layout(tensor=2, pipeline=2, data=8, expert=16), "objective.algorithm=gspo", "objective.load_balancing=0.1"],
-        ["optimizer.offload=true", "objective.solver_kl=0.1", "actor.freeze_router=true"],
+        ["optimizer.offload=true", "objective.solver_kl=0.1", "actor.freeze_router=true", *OWN_LOSS],
         ["plan.response_share=0.01", "actor.compile=false", "actor.recompute=true"],
         [*layout(tensor=2, expert=2), "lora.rank=16", "objective.solver_kl=0.1", "model.float32_head=true", ENGINE],
         [*layout(pipeline=3), "model.dtype=float32", "actor.recompute=false", "actor.kernels=torch"],

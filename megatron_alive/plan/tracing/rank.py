@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +115,8 @@ def trace_rank(run: PlannedRun, stage: int, tokens: int, engine: Path | None) ->
     It has Transformer Engine's layers if `engine` is the folder with their Python, and Apex as the image does.
     """
     settings, architecture = run.trainer.actor, run.trainer.architecture
+    # A user's own loss may read values, and there are none. It costs about as little as ours.
+    settings = replace(settings, objective=settings.objective.model_copy(update={"loss": None}))
     parallel, gpu_name = settings.parallel, run.hardware.gpu or DEFAULT_GPU
     row = full_row(run, tokens)
     rows = parallel.pipeline - stage
