@@ -31,6 +31,7 @@ def register() -> None:
         WeightTransferEngineFactory.register_engine(name, "megatron_alive.rollout.vllm_plugin.engines", kind)
     patches.report_logprobs_before_top_p()
     patches.let_workers_check_their_weights()
+    patches.share_prefixes_to_the_token()
     if os.environ.get(DELTA_NET_VARIABLE):
         patches.skip_the_vision_tower()
     if os.environ.get(LATENT_VARIABLE):

@@ -5,6 +5,7 @@ On a GPU and on a CPU, in this file:
 - `report_logprobs_before_top_p`: vLLM would renormalise them over the nucleus, and the trainer does not.
 - `give_latent_norms_their_epsilon`: vLLM gives latent attention's inner norms another epsilon than transformers does.
 - `let_workers_check_their_weights` adds the two methods in `checksums.py`, which also wraps a model's `load_weights`.
+- `share_prefixes_to_the_token` chooses the scheduler in `forking.py`: vLLM's would share only whole blocks.
 - `skip_the_vision_tower`: Qwen3.5's text model would refuse a multimodal folder's other weights.
 
 Only on a CPU, in `cpu.py`, `cpu_delta_net.py` and `cpu_worker.py`:
@@ -65,6 +66,22 @@ def let_workers_check_their_weights() -> None:
 
     setattr(WorkerWrapperBase, ERASE_METHOD, erase_weights)
     setattr(WorkerWrapperBase, REPORT_METHOD, report_weights)
+
+
+def share_prefixes_to_the_token() -> None:
+    """vLLM's --scheduler-cls cannot follow whether it schedules ahead, which it decides later. A user's still wins."""
+    from vllm.config import SchedulerConfig
+
+    named_class = SchedulerConfig.get_scheduler_cls
+
+    def scheduler_class(config: Any) -> Any:
+        from megatron_alive.rollout.vllm_plugin import forking
+
+        if config.scheduler_cls:
+            return named_class(config)
+        return forking.AsyncForkingScheduler if config.async_scheduling else forking.ForkingScheduler
+
+    SchedulerConfig.get_scheduler_cls = scheduler_class
 
 
 def skip_the_vision_tower() -> None:
