@@ -643,6 +643,8 @@ class RolloutConfig(Section):
     """How many vLLM servers to start."""
     tensor: Count = 1
     """The tensor-parallel size of each vLLM server."""
+    expert_parallel: bool = False
+    """Gives each of a server's `rollout.tensor` GPUs some whole experts, and not a slice of every expert."""
     urls: Annotated[tuple[Name, ...], Trait.ADDRESS] = ()
     """The addresses of servers that are already running, from `alive serve`. The run uses them instead of starting its
     own.
@@ -663,6 +665,14 @@ class RolloutConfig(Section):
     """The size of each server's KV cache in GB, when it runs without a GPU."""
     max_requests: Count = 512
     """The most requests that may be in flight to one server."""
+    quantization: Literal["none", "fp8"] = "none"
+    """With `fp8` the servers quantise the weights that they are sent, in blocks of 128 × 128. The embeddings, the head,
+    the norms, routers and gates stay as they are. Importance weights correct for the difference from the trainer.
+    """
+    speculative_tokens: Whole = 0
+    """How many tokens a server guesses ahead, by finding the last few earlier in the sequence (n-gram speculative
+    decoding). The model checks each guess, so the distribution stays the same. 0 turns it off.
+    """
     transport: Literal["auto", "nccl", "files"] = "auto"
     """How the weight sync sends weights to the servers. `auto` uses NCCL when the servers and the trainer have GPUs of
     their own, GPU memory that both map with `rollout.colocate`, and files otherwise.
@@ -998,6 +1008,11 @@ class Config(Section):
     @property
     def holds_out(self) -> bool:
         return bool(self.eval.heldout_documents) and self.reads_corpus
+
+    @property
+    def always_weighs_importance(self) -> bool:
+        """Returns whether samples get importance weights even if they do not lag."""
+        return self.objective.importance_weights or (self.generates and self.rollout.quantization != "none")
 
     @property
     def teacher_template(self) -> str:
