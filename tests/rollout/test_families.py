@@ -88,3 +88,42 @@ def test_states_windows_and_routes_are_right_from_the_prefix_cache_which_each_sy
             ]
             assert policies.take_turn(policies.main).train(samples, step + 1)["logprob_gap"] < TOLERANCE
         assert policies.take_turn(policies.main).train(samples, 4)["logprob_gap"] > 100 * TOLERANCE  # It has moved.
+
+
+FORKED = [
+    ("qwen3_5_moe", 1),
+    *(pytest.param(*case, marks=pytest.mark.extended) for case in [("qwen3_next", 2), ("gpt_oss", 1), ("qwen3", 2)]),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_servers")
+@pytest.mark.parametrize(("family", "tensor"), FORKED)
+def test_prompts_that_part_within_a_block_start_from_that_token_with_the_right_numbers(
+    tiny, monkeypatch, family, tensor
+):
+    model = tiny(family, moe_intermediate_size=64) if "moe_intermediate_size" in FAMILIES[family] else tiny(family)
+    settings = "model.dtype=float32", "rollout.cpu_cache_gb=1", "optimizer.lr=1e-2", f"rollout.tensor={tensor}"
+    config = load_config(f"model.path={model}", *settings)
+    fork_the_drivers_ranks(monkeypatch)
+    query = np.arange(150, dtype=np.int32)
+    branches = [np.concatenate([query[:length], query[:20] + 200]) for length in (141, 45)]
+    prompts = [query, query, query, *branches]
+
+    async def publish_and_sample(policies, step):
+        await policies.publish(step)
+        first, *others = (Request(prompt, 20, 1.0, seed) for seed, prompt in enumerate(prompts))
+        async with policies.main.servers.client(Client, 8) as client:
+            return [await client.generate(first), *await asyncio.gather(*map(client.generate, others))]
+
+    inputs = ModelInputs(resolve(config).models[0], model, read_architecture(model), context=256)
+    with started(config, inputs) as policies:
+        for step in range(3):
+            answers = asyncio.run(publish_and_sample(policies, step))
+            if step:  # By now the server knows where these prompts part.
+                assert [answer.cached_tokens for answer in answers] == [0, 149, 149, 141, 45]
+            samples = [
+                Sample(0, "solver", prompt, answer.ids, n - 2.5, answer.logprobs)
+                for n, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
+            ]
+            assert policies.take_turn(policies.main).train(samples, step + 1)["logprob_gap"] < TOLERANCE

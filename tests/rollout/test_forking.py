@@ -13,7 +13,7 @@ import torch
 
 from megatron_alive.rollout.vllm_plugin import patches, prompt_tree
 from megatron_alive.rollout.vllm_plugin.prompt_tree import PromptTree
-from tools.bench.prompts import distinct_tokens
+from tools.bench.live import distinct_tokens
 
 pytestmark = pytest.mark.slow
 

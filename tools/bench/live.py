@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from os.path import commonprefix
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,15 +15,14 @@ from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.selfplay_source import SelfPlaySource, StepRequests
 from megatron_alive.driver.sources import Progress
 from megatron_alive.driver.train import open_loop
+from megatron_alive.objective.samples import Ids
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.rollout.client import Client
 from megatron_alive.rollout.request import Completion, Request
 from megatron_alive.selfplay.sampler import Sampler
 from tools.bench.figures import REPEATS, Figure, ratios, spread
-from tools.bench.machine import ON_GPU
 from tools.bench.ours import configured, started
 
-BLOCK = 16 if ON_GPU else 32  # of vLLM's prefix cache, in tokens
 # With more memory than the recipe allows itself, so that the cache can hold a whole step.
 QUICKSTART = "quickstart", "actor.row_tokens=2048", "rollout.cpu_cache_gb=2"
 Exchange = tuple[Request, Completion]
@@ -72,15 +73,16 @@ async def _all_at_once(policy: Policy, exchanges: Sequence[Exchange], max_reques
         return sum(len(completion.ids) for completion in completions) / (time.perf_counter() - start)
 
 
+def distinct_tokens(prompts: Sequence[Ids]) -> int:
+    """Returns the size of the prompts' prefix tree."""
+    ordered = sorted(prompt.tolist() for prompt in prompts)
+    return sum(len(own) - len(commonprefix([before, own])) for before, own in pairwise([[], *ordered]))
+
+
 def _possible_hits(exchanges: Sequence[Exchange]) -> int:
-    """If every whole block that a prompt shares with any other were computed once. The last token always is."""
-    seen: set[bytes] = set()
-    hits = 0
-    for request, _ in exchanges:
-        prompt = request.prompt_ids
-        hits += BLOCK * sum(prompt[:end].tobytes() in seen for end in range(BLOCK, len(prompt), BLOCK))
-        seen.update(prompt[:end].tobytes() for end in range(BLOCK, len(prompt) + 1, BLOCK))
-    return hits
+    """If every token that a prompt shares with any other were computed once. Its last token always is computed."""
+    shareable = [request.prompt_ids[:-1] for request, _ in exchanges]
+    return sum(map(len, shareable)) - distinct_tokens(shareable)
 
 
 def overhead(scratch: Path) -> Iterator[Figure]:

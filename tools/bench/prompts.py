@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from os.path import commonprefix
+from collections.abc import Iterator
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -14,9 +12,8 @@ from megatron_alive.base.stop import Stop
 from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.sources import Progress
 from megatron_alive.models.locate import locate_model
-from megatron_alive.objective.samples import Ids
 from tools.bench.figures import REPEATS, Figure, ratios, spread
-from tools.bench.live import Recorded
+from tools.bench.live import Recorded, distinct_tokens
 from tools.bench.ours import configured, started
 from tools.bench.work import SMOL, prose, random_model
 
@@ -77,9 +74,3 @@ def figure(name: str, config: Config) -> Figure:
     details = "; ".join(f"{spread(values, '{:,.0f}')} {what}" for what, values in counts.items())
     title = f"Prompt tokens computed over distinct ones: {name}"
     return Figure(title, ratios(computed, distinct), "{:.2f}", at_most=1.3, details=details)
-
-
-def distinct_tokens(prompts: Sequence[Ids]) -> int:
-    """Returns the size of the prompts' prefix tree."""
-    ordered = sorted(prompt.tolist() for prompt in prompts)
-    return sum(len(own) - len(commonprefix([before, own])) for before, own in pairwise([[], *ordered]))
