@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
-from megatron_alive.config.schema import ParallelConfig
+from megatron_alive.config.schema import ParallelConfig, RolloutConfig
+from megatron_alive.config.serving import feature_problems
 from megatron_alive.models.adapters import Lora
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import distinct_layers
 
 SUGGESTED_LAYOUTS = 3
+PLAIN_SERVERS = RolloutConfig()
 
 
 def stage_layers(layers: int, stages: int) -> list[int]:
@@ -64,14 +66,18 @@ def nearest_layouts(parallel: ParallelConfig, architecture: Architecture) -> lis
 
 
 def architecture_problems(
-    parallel: ParallelConfig, lora: Lora | None, server_tensor: int | None, architecture: Architecture
+    parallel: ParallelConfig,
+    lora: Lora | None,
+    server_tensor: int | None,
+    architecture: Architecture,
+    rollout: RolloutConfig = PLAIN_SERVERS,
 ) -> Iterator[str]:
     """Checks the trainer's layout and the servers', if there are any. That needs only the model's config.json."""
     yield from layout_problems(parallel, architecture)
     if lora and parallel.pipeline <= architecture.layers:
         yield from lora_problems(lora, parallel.pipeline, architecture)
     if server_tensor:
-        yield from server_problems(server_tensor, architecture)
+        yield from server_problems(server_tensor, architecture, rollout)
 
 
 def lora_problems(lora: Lora, stages: int, architecture: Architecture) -> Iterator[str]:
@@ -85,8 +91,8 @@ def lora_problems(lora: Lora, stages: int, architecture: Architecture) -> Iterat
             return
 
 
-def server_problems(tensor: int, architecture: Architecture) -> Iterator[str]:
-    """Yields the reasons why vLLM cannot serve the model at this tensor-parallel size."""
+def server_problems(tensor: int, architecture: Architecture, rollout: RolloutConfig = PLAIN_SERVERS) -> Iterator[str]:
+    """Yields the reasons why vLLM cannot serve the model at this tensor-parallel size, in place of `rollout`'s own."""
     for problem in _tensor_rules(tensor, architecture):
         yield f"rollout.tensor is {tensor}, which {problem}."
     if architecture.features.qk_norm == "all_heads" and tensor > 1:
@@ -95,6 +101,7 @@ def server_problems(tensor: int, architecture: Architecture) -> Iterator[str]:
         yield f"rollout.tensor is {tensor}, which is more than the model's {architecture.kv_heads} key-value heads."
     if architecture.experts and architecture.mlp_size % tensor:
         yield f"rollout.tensor is {tensor}, which does not divide the experts' width of {architecture.mlp_size}."
+    yield from feature_problems(tensor, architecture, rollout)
 
 
 def _broken_rules(parallel: ParallelConfig, architecture: Architecture) -> Iterator[str]:

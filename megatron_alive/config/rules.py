@@ -18,6 +18,7 @@ from megatron_alive.config.schema import (
     SourceConfig,
     TeacherConfig,
 )
+from megatron_alive.config.serving import argument_problems
 from megatron_alive.config.variants import Phases, resolve
 from megatron_alive.text.templates import COLUMN_FIELD, FIELDS, HINTS, parse, template_problems
 
@@ -50,6 +51,7 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "selfplay.mask is only white space, so the solver could not see it."
     if not all(map(is_server_address, config.rollout.urls + config.constructor.urls)):
         yield "rollout.urls must be addresses like http://host:port, without a password or query: the key is ALIVE_KEY."
+    yield from argument_problems(config.rollout)
     yield from prompt_problems(config.prompts, selfplay.task)
     yield from _eval_rules(config.eval)
     if config.run.tokens and (config.optimizer.schedule != "constant" or selfplay.solver == "given"):

@@ -1012,7 +1012,7 @@ class Config(Section):
     @property
     def always_weighs_importance(self) -> bool:
         """Returns whether samples get importance weights even if they do not lag."""
-        return self.objective.importance_weights or (self.generates and self.rollout.quantization != "none")
+        return self.objective.importance_weights or self.rollout.quantization != "none"
 
     @property
     def teacher_template(self) -> str:

@@ -78,7 +78,7 @@ def unused_settings(config: Config) -> Iterator[Cause]:
     if isinstance(resolved.batches, Replay):
         trained = frozenset(get_args(Term))
         played = _keys("data.*", "selfplay.*", "prompts.*", "eval.*", "teacher.*", "rollout.*")
-        for_training = ("selfplay.constructor", "selfplay.temperature")
+        for_training = ("selfplay.constructor", "selfplay.temperature", "rollout.quantization")
         yield "a replay plays and scores nothing", [key for key in played if key not in for_training]
         if not config.objective.has_slow_copy:
             yield "a replay trains every term that was recorded", ["objective.terms"]
@@ -87,10 +87,15 @@ def unused_settings(config: Config) -> Iterator[Cause]:
     if config.data.sources:
         yield "each of data.sources has its own", reading
     if not config.generates:
-        yield "the run generates nothing", _keys("rollout.*")
+        unused = _keys("rollout.*")
+        if config.run.replay:  # It weighs the samples as the run did that recorded them.
+            unused.remove("rollout.quantization")
+        yield "the run generates nothing", unused
     if not any(model.servers for model in resolved.models):
         started = ["rollout.python", "rollout.memory_share", "rollout.cpu_cache_gb", "rollout.arguments"]
-        yield "the run starts no server", started
+        yield "the run starts no server", [*started, "rollout.expert_parallel", "rollout.speculative_tokens"]
+    if config.rollout.tensor == 1:
+        yield "rollout.tensor is 1", ["rollout.expert_parallel"]
     for section, urls in (("rollout", config.rollout.urls), ("constructor", config.constructor.urls)):
         if urls:
             yield f"{section}.urls names servers that are running", [f"{section}.servers"]

@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import Config, RolloutConfig
+from megatron_alive.config.serving import device_problems, speculation
 from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.models.features import LATENT_NORM_EPSILON
 from megatron_alive.process.agent import HOST, PORT, ProcessSpec
@@ -26,12 +28,17 @@ from megatron_alive.rollout.vllm_plugin import (
 ENGINES = {"nccl": "nccl", "files": FILE_ENGINE, "ipc": IPC_ENGINE}
 # vLLM's classes for the text alone, which take the table's names and leave the vision tower out.
 TEXT_CLASSES = {"qwen3_5": "Qwen3_5ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForCausalLM"}
+# What FP8 leaves alone, beside the embeddings, the head and the norms: each family's router, the shared expert's gate,
+# and a delta net's gates and convolution. They are small, and an error in one changes which way a token goes.
+UNQUANTISED = r"re:.*\.(gate|router|router\.layer|shared_expert_gate|in_proj_(a|b|ba)|conv1d)$"
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
 
 def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loads_weights: bool) -> ProcessSpec:
     """Returns how to start a server. Unless it `loads_weights`, it has random ones until the first weight sync."""
     rollout, architecture = config.rollout, read_architecture(model)
+    if problems := list(device_problems(config, sharing.on_gpu)):
+        raise UserError(*problems)
     options: dict[str, object] = {
         "host": HOST,
         "port": PORT,
@@ -60,6 +67,14 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
     if config.actor.replays_sampler_routes(architecture.experts):
         flags.append("enable-return-routed-experts")
         environment[ROUTES_VARIABLE] = "1"
+    if rollout.quantization == "fp8":
+        options["quantization"] = "fp8_per_block"
+        options["quantization-config"] = json.dumps({"ignore": [UNQUANTISED]})
+        environment["VLLM_RELOAD_MODE"] = "layerwise"  # The check of the weights watches this way of quantising.
+    if rollout.speculative_tokens:
+        options["speculative-config"] = json.dumps(speculation(rollout))
+    if rollout.expert_parallel:
+        flags.append("enable-expert-parallel")
     if sharing.on_gpu:
         options["gpu-memory-utilization"] = sharing.server_memory
         environment |= precision_environment(config.model.dtype)
