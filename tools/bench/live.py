@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
+from operator import eq
 from pathlib import Path
 from unittest.mock import patch
 
@@ -76,7 +76,8 @@ async def _all_at_once(policy: Policy, exchanges: Sequence[Exchange], max_reques
 def distinct_tokens(prompts: Sequence[Ids]) -> int:
     """Returns the size of the prompts' prefix tree."""
     ordered = sorted(prompt.tolist() for prompt in prompts)
-    return sum(len(own) - len(commonprefix([before, own])) for before, own in pairwise([[], *ordered]))
+    shared = sum(len(list(takewhile(bool, map(eq, before, own)))) for before, own in pairwise(ordered))
+    return sum(map(len, ordered)) - shared
 
 
 def _possible_hits(exchanges: Sequence[Exchange]) -> int:
