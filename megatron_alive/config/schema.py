@@ -962,6 +962,10 @@ class PlanConfig(Section):
     """
     constructor_tokens_per_second: Positive | None = None
     """The same for an `external` constructor."""
+    accepted_share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The fraction of generated tokens that are accepted guesses, with `rollout.speculative_tokens`. If unset, it is
+    0, so that the guesses only cost time. A server's log reports how many it accepts.
+    """
     sampled_tokens_per_second: Positive | None = None
     """The generation speed of all servers together, from which `alive plan` estimates time. To measure it, divide a
     run's `tokens/generated` by its `seconds/selfplay`.
