@@ -14,6 +14,7 @@ from megatron_alive.config.keys import with_values
 from megatron_alive.config.layout import architecture_problems
 from megatron_alive.config.rules import prompt_problems
 from megatron_alive.config.schema import Config, RunConfig
+from megatron_alive.config.serving import uncorrected_problems
 from megatron_alive.config.variants import Live, Replay, RunModel, resolve
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.driver.decontamination import keep_out_benchmarks
@@ -80,6 +81,7 @@ def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
     config = settled(config, problems)
     resolved = resolve(config)
     problems += selfplay_problems(config, resolved)
+    problems += uncorrected_problems(config)
     if config.objective.loss and not problems:
         from megatron_alive.objective.policy_losses import check_own_loss  # This imports torch.
 
@@ -97,7 +99,9 @@ def quick_checks(config: Config, known_problems: Sequence[str] = ()) -> Inputs:
     for model in resolved.models if config.model.path else []:
         with collecting(problems):
             opened = open_model(model, locate_model(model.path, ASSETS))
-            problems += architecture_problems(config.parallel, config.lora.adapters, server_tensor, opened.architecture)
+            problems += architecture_problems(
+                config.parallel, config.lora.adapters, server_tensor, opened.architecture, config.rollout
+            )
             models.append(opened.with_prompts(resolved.prompts, config.data.max_tokens) if has_prompts else opened)
     if problems:
         raise UserError(*dict.fromkeys(problems))

@@ -27,7 +27,7 @@ from megatron_alive.process.agent import Agent, ProcessSpec, halt_all, local_age
 from megatron_alive.process.placement import Placement, Process
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.usage import counting_usage
-from megatron_alive.rollout.command import server_spec
+from megatron_alive.rollout.command import check_given_servers, server_spec
 from megatron_alive.rollout.servers import ServerPool
 
 
@@ -124,7 +124,8 @@ def _start_policy(config: Config, inputs: ModelInputs, agents: Agents) -> Policy
         memory = TrainerMemory(ranks, setup, model.path, sharing, agents.folder)
         stack.enter_context(memory.learning_from_running_out())
         profiles = {step: agents.folder.profile_folder(step) for step in config.run.profile_steps}
-        return Actor(ranks, config.objective, config.optimizer, config.run.steps, profiles), memory
+        objective = config.objective.model_copy(update={"importance_weights": config.always_weighs_importance})
+        return Actor(ranks, objective, config.optimizer, config.run.steps, profiles), memory
 
     if sharing.colocated:  # vLLM sizes its cache by how far free memory falls while it starts, so it must start alone.
         actor, memory = start_actor() if model.trains else (None, None)
@@ -140,6 +141,7 @@ def _start_policy(config: Config, inputs: ModelInputs, agents: Agents) -> Policy
     if model.given_urls:  # Before the ranks take their GPUs.
         servers.make_ready()
         servers.hold()
+        check_given_servers(config, servers.urls)
     actor, memory = start_actor()
     return Policy(inputs, actor, servers, memory)
 

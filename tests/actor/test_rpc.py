@@ -115,6 +115,8 @@ def test_a_rank_that_lives_but_makes_no_progress_is_named(short_beats):
         work(second, 60, repeat(0))
         with pytest.raises(RankError, match=r"^Rank 0 made no progress in `step` for 1 s \(actor.timeout_seconds"):
             driver.call("step")
+        with pytest.raises(RankError, match="no progress in `step`"):  # It is not sent, and so not waited for.
+            driver.call("save")
 
 
 @pytest.mark.parametrize(("timeout", "ends_at", "reason"), [(1, None, "actor.timeout_seconds"), (900, 1, "stopping")])

@@ -142,6 +142,8 @@ class RankConnections:
     def call_each(self, command: str, arguments: Sequence[tuple[Any, ...]], patience: float = 0) -> list[Any]:
         """Calls a method of every rank's Worker with that rank's own arguments. Raises the failure that came first."""
         with self._commanding:
+            if self.failure:  # It may have come in another thread's command, while this one waited.
+                raise self.failure
             for rank, own in zip(self._ranks, arguments, strict=True):
                 rank.send((command, own))
             replies = self._gather(command, patience)
