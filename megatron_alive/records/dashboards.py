@@ -1,10 +1,14 @@
 """Copies a run's metrics to TensorBoard, and to Weights & Biases when asked."""
 
 import os
+import struct
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.schema import RunConfig
@@ -13,38 +17,41 @@ from megatron_alive.records.folder import RunFolder
 TENSORBOARD = "TensorBoard"
 WANDB = "Weights & Biases"
 LAST_UPLOAD_SECONDS = 60  # Without a limit, a run that has ended waits for as long as W&B is out of reach.
+# In TensorBoard's files an event follows its length and a checksum of that, and is followed by its own checksum.
+EVENT_HEADER, EVENT_FOOTER_BYTES = struct.Struct("<Q4x"), 4
 
 Values = dict[str, Any]
+Scalars = dict[tuple[int, str], float]  # by step and name
 
 
 class Dashboards:
     """A dashboard only shows a copy of metrics.jsonl, so one that fails is left out, and the run goes on."""
 
     def __init__(self, run: RunConfig, settings: Values, folder: RunFolder, earlier: Sequence[Values]) -> None:
-        """Writes TensorBoard's file anew from the `earlier` lines, so that it shows no step that was taken back."""
+        """Makes TensorBoard show the `earlier` lines, and no step that was taken back. What it has is kept."""
         self._board: Any = None
         self._wandb: Any = None
         self._failed: set[str] = set()
         if run.tensorboard:
             with self._outliving(TENSORBOARD, "did not start"):
-                self._board = _start_tensorboard(folder)
-            self.log(*earlier)
+                from tensorboard.summary import Writer
+
+                lacking = _scalars(*earlier)
+                for file in sorted(folder.tensorboard.glob("events.out.tfevents.*")):
+                    _keep_only(file, lacking)
+                self._board = Writer(str(folder.tensorboard))
+                self._add_to_board(lacking)
         if run.wandb:
             with self._outliving(WANDB, "did not start; try `wandb login`"):
                 self._wandb = _start_wandb(run.wandb, settings, folder, is_resumed=bool(earlier))
 
-    def log(self, *lines: Values) -> None:
-        numbers = [{key: value for key, value in line.items() if isinstance(value, int | float)} for line in lines]
+    def log(self, line: Values) -> None:
         if self._board and TENSORBOARD not in self._failed:
             with self._outliving(TENSORBOARD, "failed, and gets no more metrics"):
-                for values in numbers:
-                    for key in values.keys() - {"step"}:
-                        self._board.add_scalar(key, float(values[key]), values["step"])
-                self._board.flush()
+                self._add_to_board(_scalars(line))
         if self._wandb and WANDB not in self._failed:
             with self._outliving(WANDB, "failed, and gets no more metrics"):
-                for values in numbers:
-                    self._wandb.log(values)
+                self._wandb.log(_numbers(line))
 
     def close(self) -> None:
         if self._board:
@@ -53,6 +60,11 @@ class Dashboards:
         if self._wandb:
             with self._outliving(WANDB, "may lack the last metrics"):
                 self._wandb.finish()
+
+    def _add_to_board(self, scalars: Scalars) -> None:
+        for step, name in sorted(scalars):
+            self._board.add_scalar(name, scalars[step, name], step)
+        self._board.flush()
 
     @contextmanager
     def _outliving(self, name: str, consequence: str) -> Iterator[None]:
@@ -65,12 +77,53 @@ class Dashboards:
                 warn(f"{name} {consequence} ({type(error).__name__}). The run goes on.")
 
 
-def _start_tensorboard(folder: RunFolder) -> Any:
-    from tensorboard.summary import Writer
+def _numbers(line: Values) -> Values:
+    return {key: value for key, value in line.items() if isinstance(value, int | float)}
 
-    for path in folder.tensorboard.glob("events.out.tfevents.*"):
-        path.unlink()
-    return Writer(str(folder.tensorboard))
+
+def _scalars(*lines: Values) -> Scalars:
+    return {
+        (line["step"], name): float(value) for line in lines for name, value in _numbers(line).items() if name != "step"
+    }
+
+
+def _keep_only(file: Path, wanted: Scalars) -> None:
+    """Cuts TensorBoard's file off before its first scalar that is not wanted, and takes those kept out of `wanted`.
+
+    TensorBoard has a mark for a restart, but not all of its readers then forget the later steps.
+    """
+    kept_bytes = 0
+    for step, name, value, end in _read_scalars(file.read_bytes()):
+        if (step, name) not in wanted or np.float32(wanted[step, name]) != value:
+            break
+        del wanted[step, name]
+        kept_bytes = end
+    if not kept_bytes:
+        file.unlink()
+    elif kept_bytes < file.stat().st_size:
+        os.truncate(file, kept_bytes)
+
+
+def _read_scalars(content: bytes) -> Iterator[tuple[int, str, float, int]]:
+    """Yields each one's step, name and value, and where it ends, as far as the file is whole.
+
+    TensorBoard's own reader tells no positions, and computes its checksums in Python, as slowly as it writes.
+    """
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    end = 0
+    with suppress(struct.error, DecodeError, ValueError):
+        while True:
+            start, (length,) = end + EVENT_HEADER.size, EVENT_HEADER.unpack_from(content, end)
+            end = start + length + EVENT_FOOTER_BYTES
+            if end > len(content):
+                return
+            event = Event.FromString(content[start : start + length])
+            if not event.file_version:
+                (scalar,) = event.summary.value
+                (value,) = scalar.tensor.float_val
+                yield event.step, scalar.tag, value, end
 
 
 def _start_wandb(name: str, settings: Values, folder: RunFolder, is_resumed: bool) -> Any:

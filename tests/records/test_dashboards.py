@@ -22,19 +22,62 @@ def record(run, after, steps, *settings):
         rewind(folder, after)
         with closing(Recorder(folder, config)) as recorder:
             for step in steps:
-                recorder.record_step(step, {"accuracy": step + after / 2, "entropy": None}, Batch([]))
+                recorder.record_step(step, {"accuracy": step + after / 10, "entropy": None}, Batch([]))
                 recorder.record_evaluation({"step": step, "name": "gsm8k", "accuracy": 0.5})
 
 
-def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
-    record(tmp_path, 0, [1, 2, 3])
-    record(tmp_path, 1, [2])
-    (file,) = tmp_path.glob("tensorboard/*")
-    events = EventFileLoader(str(file)).Load()
-    shown = [
-        (value.tag, event.step, float(make_ndarray(value.tensor))) for event in events for value in event.summary.value
+def shown(run):
+    """All that TensorBoard's own reader finds, with the time at which each was written."""
+    events = [event for file in run.glob("tensorboard/*") for event in EventFileLoader(str(file)).Load()]
+    return sorted((v.tag, e.step, float(make_ndarray(v.tensor)), e.wall_time) for e in events for v in e.summary.value)
+
+
+def assert_shows(run, *accuracies):
+    steps = list(enumerate(accuracies, start=1))
+    expected = [("accuracy", n, pytest.approx(value)) for n, value in steps] + [
+        ("eval/gsm8k", n, 0.5) for n, _ in steps
     ]
-    assert sorted(shown) == [("accuracy", 1, 1), ("accuracy", 2, 2.5), ("eval/gsm8k", 1, 0.5), ("eval/gsm8k", 2, 0.5)]
+    assert [scalar[:3] for scalar in shown(run)] == expected
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume_which_writes_no_earlier_one_again(tmp_path):
+    record(tmp_path, 0, [1, 2, 3])
+    first = [scalar for scalar in shown(tmp_path) if scalar[1] == 1]
+    record(tmp_path, 1, [2, 3])
+    assert_shows(tmp_path, 1, 2.1, 3.1)
+    record(tmp_path, 2, [3, 4])
+    assert_shows(tmp_path, 1, 2.1, 3.2, 4.2)
+    record(tmp_path, 1, [])
+    assert shown(tmp_path) == first and len(list(tmp_path.glob("tensorboard/*"))) == 2
+    record(tmp_path, 0, [1])
+    assert_shows(tmp_path, 1)
+
+
+DAMAGES = {
+    "cut in an event": lambda content: content[:-9],
+    "cut in a checksum": lambda content: content[:-1],
+    "cut in a header": lambda content: content + b"abc",
+    "zeros": lambda content: content[: len(content) // 2].ljust(len(content), b"\0"),
+    "no event": lambda content: content + struct.pack("<Q4x", 4) + b"\xff" * 8,
+    "empty": lambda _: b"",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_resume_mends_the_tensorboard_that_a_crash_has_left(tmp_path, capsys, damage):
+    record(tmp_path, 0, [1, 2])
+    (file,) = tmp_path.glob("tensorboard/*")
+    file.write_bytes(DAMAGES[damage](file.read_bytes()))
+    record(tmp_path, 2, [3])
+    assert_shows(tmp_path, 1, 2, 3.2)
+    assert "The run goes on" not in capsys.readouterr().err
+
+
+def test_tensorboard_catches_up_with_steps_that_were_run_without_it(tmp_path):
+    record(tmp_path, 0, [1, 2])
+    record(tmp_path, 1, [2, 3], "run.tensorboard=false")
+    record(tmp_path, 3, [])
+    assert_shows(tmp_path, 1, 2.1, 3.1)
 
 
 @pytest.mark.parametrize("method", ["__init__", "add_scalar", "flush", "close"])
@@ -94,7 +137,7 @@ def test_weights_and_biases_is_used_only_when_asked_and_resumes_its_run(tmp_path
     first, second = (record.run for record in records if record.HasField("run"))
     assert (first.entity, first.project, first.run_id) == ("team", "alive", second.run_id)
     logged = [{item.key or item.nested_key[0]: item.value_json for item in record.history.item} for record in records]
-    assert [(line["step"], float(line["accuracy"])) for line in logged if "accuracy" in line] == [("1", 1), ("2", 2.5)]
+    assert [(line["step"], float(line["accuracy"])) for line in logged if "accuracy" in line] == [("1", 1), ("2", 2.1)]
     assert not any(record.HasField(kind) for record in records for kind in ("output", "output_raw", "stats"))
 
 
