@@ -21,12 +21,20 @@ Readable = Callable[[Tensor], Tensor]
 
 
 def save_checkpoint(
-    folder: Path, shards: Shards, optimizer: Optimizer, with_optimizer: bool, readable: Readable
+    folder: Path,
+    shards: Shards,
+    optimizer: Optimizer,
+    with_optimizer: bool,
+    readable: Readable,
+    on_host: dist.ProcessGroup,
 ) -> None:
-    """Writes this rank's chunks, and on rank 0 the metadata of all. Every rank must call it."""
+    """Writes this rank's chunks, and on rank 0 the metadata of all. Every rank must call it.
+
+    It takes no memory on the GPU and waits in no kernel there, since colocated servers are generating meanwhile.
+    """
     stored = write_chunks(folder, dist.get_rank(), _chunks_to_save(shards, optimizer, with_optimizer, readable))
     everyone: Any = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(stored, everyone, dst=0)
+    dist.gather_object(stored, everyone, dst=0, group=on_host)
     if dist.get_rank() == 0:
         write_metadata(folder, shards.blocks, [chunk for own in everyone for chunk in own])
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -96,6 +97,9 @@ class Worker:
             _init_distributed("gloo", rendezvous)
             adapt_megatron(torch_without_cuda("cpu"))
         form_groups(settings.parallel)
+        # Ranks wait in this group while the servers work. A waiting NCCL kernel would take the GPU's time from them.
+        timeout = timedelta(minutes=COLLECTIVE_MINUTES)
+        self._on_host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
         self._dtype = settings.dtype
         self._lora = settings.lora
@@ -145,8 +149,8 @@ class Worker:
     def publish(self, destination: Destination, version: str) -> dict[str, str]:
         shards, handles = self._trainer.shards, {}
         if destination.transport == "ipc":
-            timeout = timedelta(minutes=COLLECTIVE_MINUTES)
-            self._shared_buckets = self._shared_buckets or SharedBuckets(shards, destination.bucket_bytes, timeout)
+            bucket_bytes = destination.bucket_bytes
+            self._shared_buckets = self._shared_buckets or SharedBuckets(shards, bucket_bytes, self._on_host)
             stream, handles = self._shared_buckets.stream(), self._shared_buckets.handles
         else:
             stream = buckets(served_tensors(shards.architecture, shards.stream()), destination.bucket_bytes)
@@ -188,11 +192,10 @@ class Worker:
                 write_peft(folder, self._trainer.architecture, stacks, self._lora, base)
 
     def save(self, folder: Path, with_optimizer: bool) -> int:
+        shards, optimizer = self._trainer.saved_shards, self._trainer.optimizer
         with explaining_a_full_disk("The checkpoint was not saved", folder):
-            save_checkpoint(
-                folder, self._trainer.saved_shards, self._trainer.optimizer, with_optimizer, self._offloading.readable
-            )
-        return self._trainer.optimizer.updates
+            save_checkpoint(folder, shards, optimizer, with_optimizer, self._offloading.readable, self._on_host)
+        return optimizer.updates
 
     def load(self, folder: Path, updates: int | None) -> None:
         load_checkpoint(folder, self._trainer.saved_shards, self._trainer.optimizer, updates)

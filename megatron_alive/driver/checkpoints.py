@@ -1,8 +1,8 @@
 """Saves a run's checkpoints and snapshots when they are due, prunes old ones, and exports the final weights."""
 
 import shutil
+import threading
 import time
-from functools import partial
 from pathlib import Path
 
 from megatron_alive.base.atomic import atomic_folder, remove_folder
@@ -46,28 +46,22 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._saved_step = resumed_step
         self._snapshot_step = 0
+        self._writing = threading.Lock()  # A write goes on if the wait for it is cancelled, and the run then saves.
 
     async def after_step(self, progress: Progress, ahead: Batch | None, is_last: bool) -> None:
         """Writes a snapshot or a checkpoint if one is due."""
         settings = self._settings
         due_by_steps = settings.every and progress.step % settings.every == 0
         due_by_time = settings.minutes and time.monotonic() - self._saved_at >= 60 * settings.minutes
-        await self._snapshot_if_due(progress)
+        await in_thread(self._snapshot_if_due, progress)
         if due_by_steps or due_by_time or (is_last and settings.enabled):
             await self.save(progress, ahead)
 
     async def save(self, progress: Progress, ahead: Batch | None) -> None:
         """Writes a checkpoint, unless this step has one, and then prunes the oldest."""
-        if progress.step == self._saved_step:
-            return
-        await self._snapshot_if_due(progress)  # A resumed run would not come back to this step.
-        start = time.monotonic()
-        await in_thread(partial(self._write, self._folder.checkpoints, progress, with_optimizer=True, ahead=ahead))
-        self._saved_at = time.monotonic()
-        self._saved_step = progress.step
-        self._stop.save_seconds = self._saved_at - start
-        for path in list(by_step(self._folder.checkpoints).values())[: -self._settings.keep]:
-            await in_thread(remove_folder, path)
+        if progress.step != self._saved_step:
+            await in_thread(self._snapshot_if_due, progress)  # A resumed run would not come back to this step.
+            await in_thread(self._save, progress, ahead)
 
     def export(self, step: int) -> None:
         """Writes each trained model in Hugging Face's format. The policy's marks the run as finished, so it is last."""
@@ -95,11 +89,24 @@ class Checkpoints:
         _note_stop_ids(folder, policy.inputs)
         (folder / EXPORTED_STEP).write_text(str(step))
 
-    async def _snapshot_if_due(self, progress: Progress) -> None:
+    def _save(self, progress: Progress, ahead: Batch | None) -> None:
+        with self._writing:
+            if progress.step == self._saved_step:
+                return
+            start = time.monotonic()
+            self._write(self._folder.checkpoints, progress, with_optimizer=True, ahead=ahead)
+            self._saved_at = time.monotonic()
+            self._saved_step = progress.step
+            self._stop.save_seconds = self._saved_at - start
+            for path in list(by_step(self._folder.checkpoints).values())[: -self._settings.keep]:
+                remove_folder(path)
+
+    def _snapshot_if_due(self, progress: Progress) -> None:
         every = self._settings.snapshot_every
-        if every and progress.step % every == 0 and progress.step != self._snapshot_step:
-            await in_thread(partial(self._write, self._folder.snapshots, progress, with_optimizer=False))
-            self._snapshot_step = progress.step
+        with self._writing:
+            if every and progress.step % every == 0 and progress.step != self._snapshot_step:
+                self._write(self._folder.snapshots, progress, with_optimizer=False)
+                self._snapshot_step = progress.step
 
     def _write(self, parent: Path, progress: Progress, with_optimizer: bool, ahead: Batch | None = None) -> None:
         start = time.monotonic()

@@ -1,5 +1,6 @@
 """The training loop. Whenever it awaits, `rollouts` goes on playing the steps that have started."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 
 from megatron_alive.base.errors import GaveUp, Interrupted, RankError
 from megatron_alive.base.stop import Stop
-from megatron_alive.base.tasks import in_thread
+from megatron_alive.base.tasks import cancel_all, in_thread
 from megatron_alive.base.terminal import say, warn
 from megatron_alive.driver.checkpoints import Checkpoints
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
@@ -32,12 +33,12 @@ class Loop:
         async with self.rollouts.opened() as rollouts, self._saving_at_any_end():
             if not rollouts.is_over:
                 await rollouts.publish()
-            await self.evaluation.after_step(rollouts.progress.step, rollouts.is_over)
+            rollouts.play_ahead()
+            await self.evaluation.record(await self.evaluation.answer(rollouts.progress.step, rollouts.is_over))
             while not rollouts.is_over:
                 self.stop.check_before_step()
                 await self.take_step(rollouts.progress.step + 1)
-                await self.checkpoints.after_step(rollouts.progress, rollouts.ahead, rollouts.is_over)
-                await self.measure(rollouts.progress.step)
+                await self.save_and_measure(rollouts.progress.step)
 
     async def export(self) -> None:
         async with self._saving_at_any_end():
@@ -62,18 +63,28 @@ class Loop:
                     warn(f"Step {progress.step} could not be saved: {failure}")
             raise
 
-    async def measure(self, step: int) -> None:
-        """Scores what is due, and gives up on a run that learns nothing or makes the model worse."""
-        cause = self.recorder.lost_patience()
-        await self.evaluation.after_step(step, is_last=self.rollouts.is_over or bool(cause))
-        if not self.rollouts.is_over:
+    async def save_and_measure(self, step: int) -> None:
+        """Saves and scores what is due, and gives up on a run that learns nothing or makes the model worse.
+
+        The next step is played meanwhile. Only its update waits, so neither needs a copy of this step's weights.
+        """
+        rollouts, cause = self.rollouts, self.recorder.lost_patience()
+        if not cause:
+            rollouts.play_ahead()
+        answering = asyncio.create_task(self.evaluation.answer(step, is_last=rollouts.is_over or bool(cause)))
+        try:  # A failed save ends the evaluation, but a failed evaluation waits for the save.
+            await self.checkpoints.after_step(rollouts.progress, rollouts.ahead, rollouts.is_over)
+            await self.evaluation.record(await answering)
+        finally:
+            await cancel_all([answering])
+        if not rollouts.is_over:
             cause = cause or self.evaluation.decline(step)
         if cause:
             raise GaveUp(f"The run has stopped after step {step}. {cause}")
 
     async def take_step(self, step: int) -> None:
         """Self-play, the update, and publishing: the paper's Figure 1."""
-        clock = StepClock(self.policies)
+        clock = StepClock(self.policies, self.rollouts.head_start)
         batch = await self.rollouts.take()
         clock.lap("wait")
         metrics = batch.metrics | await self.policies.train(batch.samples, step, batch.probe)
@@ -93,12 +104,14 @@ class Loop:
 class StepClock:
     """Says where a step's time goes, from when it is made, and what all the models' updates computed in it.
 
-    Handing the GPUs over counts apart, in any phase.
+    Handing the GPUs over counts apart, in any phase. The `head_start` is the seconds for which the servers have played
+    the step already. It counts as waiting, so that a step seems no shorter for following a save.
     """
 
-    def __init__(self, policies: Policies) -> None:
+    def __init__(self, policies: Policies, head_start: float) -> None:
         self._policies = policies
-        self._start = self._lap_start = time.monotonic()
+        self._head_start = head_start
+        self._start = self._lap_start = time.monotonic() - head_start
         self._busy_before = self._servers_busy_seconds()
         self._flops_before = self._update_flops()
         self._switched_before = policies.switch_seconds
@@ -121,7 +134,7 @@ class StepClock:
         metrics |= {"seconds/step": self.seconds, "idle/trainer": self._seconds["wait"] / self.seconds}
         metrics["flops/update"] = float(self._update_flops() - self._flops_before)  # It outgrows 64 bits.
         if servers := sum(policy.servers.size for policy in self._policies.all):
-            busy = (self._servers_busy_seconds() - self._busy_before) / servers
+            busy = self._head_start + (self._servers_busy_seconds() - self._busy_before) / servers
             metrics["idle/servers"] = max(0.0, 1 - busy / self.seconds)
         return metrics
 

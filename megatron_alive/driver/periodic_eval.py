@@ -1,6 +1,8 @@
 """Evaluation during training: before the first step, every so many steps, and after the last."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +44,16 @@ async def answer_all(policies: Policies, evaluator: Evaluator, eval_set: EvalSet
     return await policies.despite_losses(partial(evaluator.answer_all, eval_set, file), f"during {eval_set.name}")
 
 
+@dataclass(frozen=True)
+class Answered:
+    """The answers that a step's weights gave to one evaluation set."""
+
+    name: str
+    step: int
+    answers: list[Answer]
+    seconds: float
+
+
 class PeriodicEvaluation:
     def __init__(
         self, inputs: Inputs, policies: Policies, recorder: Recorder, checkpoints: Checkpoints, stop: Stop
@@ -69,9 +81,12 @@ class PeriodicEvaluation:
         if key and self._scored_steps(eval_set) and key.get("judge") != eval_set.protocol.get("judge"):
             warn(f"The judge of {eval_set.name} has changed. Its scores up to step {last} are the earlier judge's.")
 
-    async def after_step(self, step: int, is_last: bool) -> None:
-        """Scores what is due. A resumed run calls it for its checkpoint's step, in case that was cut short."""
-        every = self._inputs.config.eval.every
+    async def answer(self, step: int, is_last: bool) -> list[Answered]:
+        """Has the servers answer what is due. The ranks may be saving meanwhile.
+
+        A resumed run calls it for its checkpoint's step, in case that was cut short.
+        """
+        every, answered = self._inputs.config.eval.every, []
         is_due = is_last or step == 0 or (every and step % every == 0)
         for eval_set in self._inputs.eval_sets:
             # A run that has no `best/` yet, such as a branch, starts it with the weights that it has now.
@@ -82,10 +97,16 @@ class PeriodicEvaluation:
             if lacks_best or lacks_first or (is_due and not is_done):
                 start = time.monotonic()
                 answers = await self._answer(eval_set, step)
-                if eval_set.name == HELD_OUT:  # Before the score is recorded, so that a resume retries.
-                    await self._keep_if_best(answers, step)
-                if not is_done:
-                    self._record(eval_set.name, answers, step, time.monotonic() - start)
+                answered.append(Answered(eval_set.name, step, answers, time.monotonic() - start))
+        return answered
+
+    async def record(self, answered: Sequence[Answered]) -> None:
+        """Records the scores, and has the ranks export the weights if they are the best."""
+        for own in answered:
+            if own.name == HELD_OUT:  # Before the score is recorded, so that a resume retries.
+                await self._keep_if_best(own.answers, own.step)
+            if (own.step, own.name) not in self._done:
+                self._record(own.name, own.answers, own.step, own.seconds)
 
     def decline(self, step: int) -> str | None:
         """Says why the run should stop, if this step's score shows it. A warm-up's scores do not count."""
@@ -120,8 +141,10 @@ class PeriodicEvaluation:
 
     async def _keep_if_best(self, answers: list[Answer], step: int) -> None:
         if step == 0 or self._held_out.is_best(answers):
+            if self._policies.takes_turns:  # The export takes the GPUs from the servers.
+                await self._policies.until_played()
             await in_thread(self._checkpoints.export_best, step, self._folder.answers_file(step, HELD_OUT))
-            if self._policies.takes_turns:  # The export took the GPUs from the servers.
+            if self._policies.takes_turns:
                 await self._policies.publish(step)
 
     def _record(self, name: str, answers: list[Answer], step: int, seconds: float) -> None:

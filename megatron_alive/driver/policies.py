@@ -1,9 +1,11 @@
 """A run's models, each with its actor and its servers. They are trained and published as one."""
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from megatron_alive.actor.control.group import RankGroup
 from megatron_alive.base.errors import RunError, ServerError, ServersLost
@@ -68,6 +70,8 @@ class Policies:
         self.trained = [policy for policy in policies if policy.actor]
         self.published_step: int | None = None  # the servers have the weights that follow this step; 0 is the start
         self.switch_seconds = 0.0  # spent so far on handing the GPUs over
+        # Returns when the servers may be disturbed. Whoever plays steps in the background sets it.
+        self.until_played: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         self._actors = [policy.actor for policy in policies if policy.actor]
         self._phases = phases
         self._max_logprob_gap = max_logprob_gap
@@ -86,6 +90,7 @@ class Policies:
 
     async def publish(self, step: int) -> None:
         """Brings the servers up, and sends them the actors' weights, which follow this step."""
+        await self.until_played()
         for _ in range(ATTEMPTS):
             await in_thread(self.try_to_publish, step)
             if not self._first_loss():

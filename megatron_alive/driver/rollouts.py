@@ -35,10 +35,12 @@ class Rollouts:
         self._stop = stop
         self._resumed_batch = resumed.ahead
         self._started: deque[asyncio.Future[Batch]] = deque()  # the steps that follow `progress`, in order
+        self._started_at = self._ended_at = 0.0  # when a step last began to be gathered, and when one ended
         self.progress = resumed.progress
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
+        self._policies.until_played = self._until_played
         async with self._source.opened(self._policies):
             if self._resumed_batch:
                 self._started.append(asyncio.get_running_loop().create_future())
@@ -60,6 +62,18 @@ class Rollouts:
             return None if following.cancelled() or following.exception() else following.result()
         return None
 
+    @property
+    def head_start(self) -> float:
+        """Returns for how many seconds the next step has been played, if it is on-policy."""
+        if self._max_staleness or not self._started:
+            return 0.0
+        return (self._ended_at if self._started[0].done() else time.monotonic()) - self._started_at
+
+    def play_ahead(self) -> None:
+        """Starts the steps that the published weights allow, so that the servers work during a save."""
+        if self._source.needs_servers(self.progress.step + 1):
+            self._start_steps()
+
     async def take(self) -> Batch:
         """Returns the next step's batch. It gives up if the run should stop or a rank has failed."""
         return await self._policies.despite_losses(self._wait_for_next, "in one step")
@@ -74,20 +88,25 @@ class Rollouts:
         self._stop.check()
         if self._source.needs_servers(self.progress.step + 1):
             await self._policies.publish(self.progress.step)
-            if self._max_staleness:  # The servers then have work during a save or an evaluation too.
+            if self._max_staleness:  # The servers then have work while the step is recorded too.
                 self._start_steps()
 
     async def _wait_for_next(self) -> Batch:
-        def check() -> None:
-            self._stop.check()
-            self._policies.check_ranks()
-
         self._start_steps()
         try:
-            return await wait_with_checks(self._started[0], check)
+            return await wait_with_checks(self._started[0], self._check)
         except ServersLost:
             await self._drop_started()
             raise
+
+    async def _until_played(self) -> None:
+        """Waits until an on-policy step that has started ends, well or badly. A lagging one may be paused instead."""
+        if self._started and not self._max_staleness:
+            await wait_with_checks(asyncio.gather(*self._started, return_exceptions=True), self._check)
+
+    def _check(self) -> None:
+        self._stop.check()
+        self._policies.check_ranks()
 
     def _start_steps(self) -> None:
         if self.is_over:
@@ -96,6 +115,7 @@ class Rollouts:
         if self._source.needs_servers(last):
             last = min(last + self._max_staleness, self._budget.steps)
         while self.progress.step + len(self._started) < last:
+            self._started_at = time.monotonic()
             self._started.append(asyncio.create_task(self._gather(self.progress, list(self._started))))
 
     async def _gather(self, progress: Progress, earlier: list[asyncio.Future[Batch]]) -> Batch:
@@ -108,8 +128,11 @@ class Rollouts:
             documents = self._source.documents_in(step) or (await asyncio.shield(batch)).documents
             progress = replace(progress, step=step, documents=progress.documents + documents)
         start = time.monotonic()
-        gathered = await self._source.gather(progress)
-        return replace(gathered, metrics=gathered.metrics | {"seconds/selfplay": time.monotonic() - start})
+        try:
+            gathered = await self._source.gather(progress)
+        finally:
+            self._ended_at = time.monotonic()
+        return replace(gathered, metrics=gathered.metrics | {"seconds/selfplay": self._ended_at - start})
 
     async def _drop_started(self) -> None:
         await cancel_all(self._started)

@@ -1,6 +1,7 @@
 """Makes a step's batch by self-play on the servers."""
 
 import asyncio
+import gc
 import sys
 import tempfile
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from megatron_alive.base.errors import ServerError, UserError
@@ -74,6 +76,7 @@ class SelfPlaySource(BatchSource):
 
     @asynccontextmanager
     async def opened(self, policies: Policies) -> AsyncIterator[None]:
+        _spare_imports_from_collections()
         self._policies = policies
         self._limits = {name: RateLimit(getattr(self._config, name).max_requests) for name in self._replies}
         at_once = self._requests_per_server()
@@ -171,9 +174,7 @@ class SelfPlaySource(BatchSource):
     def _requests_per_server(self) -> int:
         config = self._config
         servers = sum(policy.servers.size for policy in self._policies.all)
-        if (
-            self._inputs.eval_sets and config.rollout.max_staleness
-        ):  # An evaluation meanwhile takes as many sockets again.
+        if self._inputs.eval_sets:  # An evaluation meanwhile takes as many sockets again.
             servers += self._policies.main.servers.size
         to_endpoints = sum(endpoint.max_requests for endpoint in (config.teacher, config.constructor) if endpoint.url)
         return requests_per_server(config.rollout.max_requests, servers, to_endpoints)
@@ -198,6 +199,12 @@ class SelfPlaySource(BatchSource):
             check_distilled(sum(sample.term == "distill" for sample in samples), sum(readable))
         if external.counts and not any(task.output.text for task in tasks):
             raise ServerError(f"The constructor's endpoint wrote nothing in a whole step; {external.last_refusal}")
+
+
+@cache  # Once is enough, and any garbage of the time stays for ever.
+def _spare_imports_from_collections() -> None:
+    """A step's requests set off a dozen full collections, and each would stop the event loop to visit all of torch."""
+    gc.freeze()
 
 
 def _probe(episodes: list[Episode]) -> Sample | None:

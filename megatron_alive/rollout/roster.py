@@ -14,6 +14,8 @@ class Roster:
         self.serving = tuple(urls)
         self.lost: dict[str, str] = {}  # by URL, the reason
         self.is_paused = False
+        # By URL, when it last answered any client. One client's requests may rightly wait behind another's.
+        self.answered_at: dict[str, float] = {}
         self._lock = threading.Lock()
         self._in_flight: Counter[str] = Counter()
         self._busy_since: dict[str, float] = {}
@@ -51,6 +53,7 @@ class Roster:
         self._in_flight[url] += 1
         try:
             yield
+            self.answered_at[url] = time.monotonic()
         finally:
             self._in_flight[url] -= 1
             if not self._in_flight[url]:

@@ -24,7 +24,7 @@ from megatron_alive.records.recorder import Recorder
 from megatron_alive.records.saved_config import read_saved_settings
 from tests.driver.test_resume import RUN, recorded, saved
 from tests.support import reference
-from tests.support.command import ALIVE, Command, read_lines
+from tests.support.command import ALIVE, Command, read_lines, wait_for
 from tests.support.models import assert_same_bits, load_model
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 WAITS = [
     (Rollouts, "take"), (RecordedSource, "gather"), (Policies, "train"), (Rollouts, "publish"),
     (Recorder, "lost_patience"), (Checkpoints, "after_step"), (Checkpoints, "_write"),
-    (PeriodicEvaluation, "after_step"),
+    (PeriodicEvaluation, "answer"), (PeriodicEvaluation, "record"),
 ]  # fmt: skip
 ERRORS = [ZeroDivisionError(), asyncio.CancelledError(), BrokenPipeError(), OSError(errno.EIO, "I/O"), SystemExit(3)]
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
@@ -67,7 +67,7 @@ def inject(monkeypatch, owner, name, fault):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in (1, 2, 3))])
 def test_a_failure_at_each_point_where_the_loop_waits_loses_no_step(replay, alive, monkeypatch, tiny, seed):
     rng, faults = random.Random(seed), [*ERRORS, *SIGNALS, ClosedPipe]
-    waits = rng.sample(WAITS, len(WAITS)) + rng.sample(WAITS, len(faults) - len(WAITS))
+    waits = rng.sample(WAITS, len(WAITS))
     steps = 3 * len(faults)
     reference.write_steps(Path("long"), [reference.make_samples(n, documents=1, tasks=1) for n in range(steps)])
     settings = f"model.path={tiny('qwen3')}", "model.dtype=float32", "run.replay=long", "run.tensorboard=false"
@@ -85,6 +85,28 @@ def test_a_failure_at_each_point_where_the_loop_waits_loses_no_step(replay, aliv
     assert alive("train", *settings, "run.dir=run")[0] == alive("train", *settings, "run.dir=unbroken")[0] == 0
     assert recorded() == list(range(1, steps + 1))
     assert_same_bits(Path("unbroken/hf"), RUN / "hf")
+
+
+def test_an_exit_beside_a_save_lets_it_finish_and_starts_no_second_one(replay, monkeypatch):
+    """SystemExit in any task cancels the loop's wait for the save, but not the save."""
+    save, write, asked, writes = Checkpoints._save, Checkpoints._write, [], []
+
+    def write_once_asked_again(*arguments, **options):
+        writes.append(True)
+        wait_for(lambda: len(asked) == 2)
+        write(*arguments, **options)
+
+    async def exit_during_the_save(_evaluation, step, is_last):
+        while step and not writes:
+            await asyncio.sleep(0.01)
+        return sys.exit(3) if step else []
+
+    monkeypatch.setattr(Checkpoints, "_save", lambda *arguments: (asked.append(True), save(*arguments)))
+    monkeypatch.setattr(Checkpoints, "_write", write_once_asked_again)
+    monkeypatch.setattr(PeriodicEvaluation, "answer", exit_during_the_save)
+    with pytest.raises(SystemExit):
+        replay("checkpoint.every=1")
+    assert (recorded(), saved(), len(writes)) == ([1], [1], 1)
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_save(replay, monkeypatch):

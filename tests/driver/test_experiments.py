@@ -15,7 +15,7 @@ import pytest
 from pyarrow import Table, parquet
 
 from megatron_alive import load_config
-from megatron_alive.base.errors import Interrupted, ServerError, ServersLost
+from megatron_alive.base.errors import DiskFullError, Interrupted, ServerError, ServersLost
 from megatron_alive.base.key import authorization, run_key
 from megatron_alive.base.terminal import printable
 from megatron_alive.config.recipes import conf_folder
@@ -23,12 +23,13 @@ from megatron_alive.driver.actor import Actor
 from megatron_alive.driver.preflight import preflight
 from megatron_alive.driver.rollouts import Rollouts
 from megatron_alive.rollout.client import Client
-from megatron_alive.rollout.servers import ServerHolds
+from megatron_alive.rollout.servers import ServerHolds, ServerPool
 from megatron_alive.standalone import evaluate
 from tests.support import reference
 from tests.support.command import Command, babble, free_port, read_lines, wait_for
 from tests.support.endpoint import chat_api, completion
 from tests.support.models import assert_same_bits, edit_config, largest_difference, load_model
+from tests.support.overlap import Events
 from tests.support.ranks import fork_the_drivers_ranks
 
 pytestmark = pytest.mark.slow
@@ -556,6 +557,68 @@ def test_evaluations_during_a_run_that_resumes_and_ends_by_its_tokens(train, sum
     assert [answer["question"] for answer in first] == [answer["question"] for answer in last]
     assert lines[-2]["accuracy"] == sum(answer["correct"] for answer in last) / 3
     assert not {answer["question"] for answer in last} & {task["query"] for n in (1, 2, 3) for task in step(n).tasks}
+
+
+SAVED_AND_SCORED = "run.steps=2", "checkpoint.every=1", "eval.every=1", "eval.heldout_documents=3", "no-constructor"
+
+
+def test_a_save_and_an_evaluation_overlap_the_next_step_and_change_nothing(train, monkeypatch):
+    train(*SAVED_AND_SCORED, "run.dir=apart", "run.steps=1")  # Its last step has no next one.
+    assert "Resuming after step 1" in train(*SAVED_AND_SCORED, "run.dir=apart")
+
+    needs = {
+        "evaluation 0 began": ["play 1 began"],
+        "play 2 ended": ["evaluation 1 ended"],
+        "save 1 began": ["play 2 ended"],
+    }
+    events = Events(monkeypatch, needs)
+    train(*SAVED_AND_SCORED)
+    assert events.are_in_order("sync 1 ended", "play 2 began", "evaluation 1 ended", "save 1 ended", "update 2 began")
+    assert_same_bits(Path("apart/hf"), RUN / "hf")
+    for name in ("episodes/step_000002.jsonl", "evaluations/step_000001/heldout.jsonl"):
+        assert read_lines(RUN / name) == read_lines(Path("apart", name)) != []
+    own, apart = (json.loads(Path(run, "checkpoints/step_000001/alive.json").read_text()) for run in (RUN, "apart"))
+    assert all(own[key] == apart[key] for key in ("step", "documents", "updates"))
+    assert own["checksums"]["__0_0.distcp"] == apart["checksums"]["__0_0.distcp"]  # the weights and the optimizer
+    assert not (RUN / "checkpoints/step_000001/ahead").exists()
+    metrics = step(2).metrics  # It was played before its turn came, and seems no shorter for that.
+    assert (
+        metrics["staleness"] == 0 and metrics["seconds/step"] > metrics["seconds/wait"] >= metrics["seconds/selfplay"]
+    )
+
+
+def test_a_save_that_fails_or_is_signalled_stops_the_run_without_waiting_for_the_next_step(train, monkeypatch):
+    def fill_the_disk():
+        events.at["save 1 began"] = fill_the_disk
+        raise DiskFullError("The disk is full.")
+
+    needs = {"play 2 began": ["never"], "evaluation 1 began": ["never"]}
+    events = Events(monkeypatch, needs, at={"save 1 began": fill_the_disk})
+    assert train(*SAVED_AND_SCORED, status=1).endswith("The disk is full.\n")
+    assert not list(RUN.glob("checkpoints/*")) and not list(RUN.glob("checkpoints/.*"))
+
+    del needs["evaluation 1 began"]
+    events.at = {"save 1 began": lambda: signal.raise_signal(signal.SIGTERM)}
+    train(*SAVED_AND_SCORED, status=128 + signal.SIGTERM)
+    assert [path.name for path in RUN.glob("checkpoints/*")] == ["step_000001"]
+    assert events.seen.count("save 1 ended") == len(read_lines(RUN / "metrics.jsonl")) == 1
+
+
+def test_a_server_that_is_lost_during_a_save_gets_weights_only_once_nothing_is_played(train, monkeypatch):
+    pools, admit = [], ServerPool.admit
+    monkeypatch.setattr(ServerPool, "admit", lambda pool: (pools.append(pool), admit(pool)))
+    at = {"play 2 began": lambda: pools[0].mark_lost(dict.fromkeys(pools[0].urls, "it was unplugged"))}
+    events = Events(monkeypatch, {"save 1 began": ["play 2 began"], "play 2 ended": ["waiting"]}, at)
+    until_played = Rollouts._until_played
+
+    def noting_the_wait(rollouts):
+        events.seen += ["waiting"] * ("save 1 ended" in events.seen)
+        return until_played(rollouts)
+
+    monkeypatch.setattr(Rollouts, "_until_played", noting_the_wait)
+    assert "it was unplugged" in train("run.steps=2", "checkpoint.every=1", "no-constructor")
+    assert events.are_in_order("save 1 ended", "play 2 ended", "sync 1 began", "play 2 began", "update 2 began")
+    assert step(2).metrics["logprob_gap"] < 1e-3
 
 
 def test_a_lagging_run_with_extra_rounds_never_plays_a_benchmarks_question_and_counts_them(train):

@@ -11,6 +11,7 @@ from megatron_alive.records.folder import RunFolder
 from tests.support.command import Command, babble, read_lines, run_command
 from tests.support.health import assert_healthy
 from tests.support.models import assert_same_bits
+from tests.support.overlap import Events
 from tests.support.ranks import fork_the_drivers_ranks, layout
 
 pytestmark = pytest.mark.slow
@@ -147,9 +148,18 @@ def test_a_second_model_takes_its_turns_too(alive, tiny, tmp_path, monkeypatch, 
     fork_the_drivers_ranks(monkeypatch)
     settings = [*babble(tmp_path, tiny("qwen3", babbles=True)), f"{constructor}-constructor", "rollout.colocate=true"]
     settings += [f"constructor.path={tiny('qwen2', babbles=True)}", f"run.dir={tmp_path / 'run'}", "run.steps=3"]
+    settings += ["checkpoint.every=2", "eval.every=2", "eval.heldout_documents=2", "eval.mask_words=1"]
+    settings += ["run.record_samples=true"]
+    # The save is made in the servers' turn, and the best weights are exported once that is over.
+    events = Events(monkeypatch, {"play 1 began": ["evaluation 0 ended"], "save 2 began": ["play 3 ended"]})
     status, _, errors = alive("train", *settings)
-    assert status == 0, errors
+    assert status == 0 and "Lost the server" not in errors, errors
+    assert events.are_in_order("play 1 ended", "best 0 began", "update 1 began", "save 2 ended", "update 3 began")
     metrics = read_lines(tmp_path / "run/metrics.jsonl")
     gaps = [value for line in metrics for key, value in line.items() if key.endswith("logprob_gap")]
     assert len(gaps) == (6 if constructor == "decoupled" else 3) and all(gap < 1e-4 for gap in gaps)
     assert all(line["rate/invalid"] < 0.5 and line["entropy"] > 0 for line in metrics)
+
+    branch = "run.dir=branch", "run.branch_from=run/checkpoints/step_000002", "run.replay=run", "rollout.colocate=false"
+    assert alive("train", *settings, *branch, "eval.heldout_documents=0", "run.record_samples=false")[0] == 0
+    assert_same_bits(tmp_path / "run/hf", tmp_path / "branch/hf")

@@ -45,11 +45,11 @@ def write(folder):
     Path("corpus.jsonl").write_text("".join(json.dumps({"text": f"a b c d {n * 3}"}) + "\n" for n in "efghijklmn"))
     sums = [{"question": f"{n} mod 2?", "answer": f"#### {n % 2}"} for n in range(4)]
     Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in sums))
-    after_step, generate, constructions = PeriodicEvaluation.after_step, Client.generate, []
+    record, generate, constructions = PeriodicEvaluation.record, Client.generate, []
 
-    async def keep_after_step_2(periodic, step, is_last):
-        await after_step(periodic, step, is_last)
-        if step == 2:
+    async def keep_after_step_2(periodic, answered):
+        await record(periodic, answered)
+        if any(own.step == 2 for own in answered):
             shutil.copytree("run", "kept", ignore=shutil.ignore_patterns(".lock", ".meeting", "logs"))
 
     save, start_steps, started = Checkpoints.after_step, Rollouts._start_steps, []
@@ -69,7 +69,7 @@ def write(folder):
 
     with (
         chat_api(lambda message: completion(f"The second step is wrong.\n{len(message) % 2}")) as api,
-        patch.object(PeriodicEvaluation, "after_step", keep_after_step_2),
+        patch.object(PeriodicEvaluation, "record", keep_after_step_2),
         patch.object(Client, "generate", noting),
         patch.object(Checkpoints, "after_step", save_with_the_next_step),
         patch.object(Rollouts, "_start_steps", noting_the_rollouts),

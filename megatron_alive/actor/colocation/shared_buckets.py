@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +17,7 @@ from megatron_alive.rollout.vllm_plugin.shared_buffer import Handle, create_buff
 class SharedBuckets:
     """Every rank must make one, and run `stream` to its end."""
 
-    def __init__(self, shards: Shards, bucket_bytes: float, timeout: timedelta) -> None:
+    def __init__(self, shards: Shards, bucket_bytes: float, on_host: dist.ProcessGroup) -> None:
         self._shards = shards
         self._bucket_bytes = bucket_bytes
         self._device, itemsize = shards.device, shards.dtype.itemsize
@@ -26,8 +25,7 @@ class SharedBuckets:
         sizes = [math.prod(shape) * (4 if name.endswith(FLOAT32_NAMES) else itemsize) for name, shape in shapes]
         size = max(*sizes, min(sum(sizes), int(bucket_bytes)))
         self._buffer, handle = create_buffer(size, self._device)
-        # Ranks wait for the servers in this group. A waiting NCCL kernel would take the GPU's time from them.
-        self._on_host = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+        self._on_host = on_host  # the group in which ranks wait for the servers
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, (device_name(self._device), handle), group=self._on_host)
         self.handles: dict[str, Handle] = dict(everyone)
