@@ -1,6 +1,5 @@
 """The program that torchrun starts for each rank. Between commands it waits on the driver's socket, not in NCCL."""
 
-import gc
 import os
 import queue
 import sys
@@ -17,6 +16,7 @@ from megatron_alive.actor.messages import HEARTBEAT_SECONDS, Failure, Heartbeat,
 from megatron_alive.actor.patches.cpu import skip_gpu_imports
 from megatron_alive.base.child import die_with_parent
 from megatron_alive.base.errors import RunError, UserError
+from megatron_alive.base.imports import hidden, postpone_collections, resume_collections
 from megatron_alive.base.key import run_key
 from megatron_alive.base.progress import progress_count
 
@@ -53,13 +53,13 @@ class DriverConnection:
 
 def main(host: str, port: str) -> None:
     """Connects to the driver, and carries out its commands until it hangs up."""
+    postpone_collections()
     skip_gpu_imports()
-    gc.disable()  # Collecting among the imports' objects, which all stay, takes a tenth of the start.
     load_transformer_engine()
-    from megatron_alive.actor.worker import Worker
+    with hidden("wandb"):  # Megatron's timers could write to it, but only the driver records anything.
+        from megatron_alive.actor.worker import Worker
 
-    gc.freeze()
-    gc.enable()
+    resume_collections()
     with Client((host, int(port)), authkey=run_key().encode()) as connection:
         connection.send(int(os.environ["RANK"]))
         driver = DriverConnection(connection)

@@ -23,9 +23,12 @@ MAX_PLAYED_DOCUMENTS = 1000
 
 
 def train(arguments: Namespace) -> None:
+    from megatron_alive.driver.inputs import do_without_torch
     from megatron_alive.standalone import stages
 
     config, problems = read_and_warn(arguments.settings)
+    if arguments.owns_process:
+        do_without_torch(config)
     stages.train(config, known_problems=problems)
 
 

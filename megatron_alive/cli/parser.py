@@ -148,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
+    parser.set_defaults(owns_process=argv is None)  # A program that passes arguments goes on afterwards.
     arguments, rest = parser.parse_known_args(argv)
     # argparse takes only the first run of positionals, but settings may follow a flag too.
     if rest and (not hasattr(arguments, "settings") or any(part.startswith("-") for part in rest)):

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError, collecting
+from megatron_alive.base.imports import keep_transformers_to_tokenizers
 from megatron_alive.base.plugins import check_signature
 from megatron_alive.base.seeds import permuted_index
 from megatron_alive.base.terminal import warn
@@ -15,7 +16,7 @@ from megatron_alive.config.benchmarks import LIVECODEBENCH, chosen_benchmarks, n
 from megatron_alive.config.recipes import with_base_prompts
 from megatron_alive.config.rules import endpoint_problems
 from megatron_alive.config.schema import Config, PromptsConfig
-from megatron_alive.config.variants import Resolved, RunModel
+from megatron_alive.config.variants import Resolved, RunModel, resolve
 from megatron_alive.corpus.source import open_sources
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.driver.earlier_reading import holding_out_as_before
@@ -80,6 +81,12 @@ class Inputs:
     @property
     def budget(self) -> Budget:
         return Budget(self.config.run.steps, self.config.run.tokens)
+
+
+def do_without_torch(config: Config) -> None:
+    """Keeps torch out of a process that only drives this run, unless a user's function may want to load a model."""
+    if not resolve(config).functions:
+        keep_transformers_to_tokenizers()
 
 
 def suited_to_model(config: Config, folder: Path) -> Config:

@@ -21,7 +21,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
-MODULE = "vllm.entrypoints.cli.main"
+MODULE = "megatron_alive.rollout.vllm_plugin.serve"
 # What the command line imports before it reads its arguments, and what every engine imports afterwards.
 PRELOADED = (
     *(f"vllm.entrypoints.cli.{name}" for name in ("benchmark.main", "launch", "openai", "run_batch", "serve")),
