@@ -643,8 +643,10 @@ class RolloutConfig(Section):
     """How many vLLM servers to start."""
     tensor: Count = 1
     """The tensor-parallel size of each vLLM server."""
-    expert_parallel: bool = False
-    """Gives each of a server's `rollout.tensor` GPUs some whole experts, and not a slice of every expert."""
+    expert_parallel: bool | None = None
+    """Gives each of a server's `rollout.tensor` GPUs some whole experts, and not a slice of every expert. If unset, it
+    is on only where FP8 needs it.
+    """
     urls: Annotated[tuple[Name, ...], Trait.ADDRESS] = ()
     """The addresses of servers that are already running, from `alive serve`. The run uses them instead of starting its
     own.
@@ -666,12 +668,12 @@ class RolloutConfig(Section):
     max_requests: Count = 512
     """The most requests that may be in flight to one server."""
     quantization: Literal["none", "fp8"] = "none"
-    """With `fp8` the servers quantise the weights that they are sent, in blocks of 128 × 128. The embeddings, the head,
-    the norms, routers and gates stay as they are. Importance weights correct for the difference from the trainer.
+    """With [`fp8`](guides/models.md#fp8) the servers quantise the weights that they are sent, but for the embeddings,
+    the head, norms, routers and gates. Importance weights then correct for the difference from the trainer.
     """
     speculative_tokens: Whole = 0
-    """How many tokens a server guesses ahead, by finding the last few earlier in the sequence (n-gram speculative
-    decoding). The model checks each guess, so the distribution stays the same. 0 turns it off.
+    """How many tokens a server guesses ahead, by finding the last few earlier in the sequence ([n-gram speculative
+    decoding](guides/models.md#speculative-decoding)). The distribution stays the same. 0 turns it off.
     """
     transport: Literal["auto", "nccl", "files"] = "auto"
     """How the weight sync sends weights to the servers. `auto` uses NCCL when the servers and the trainer have GPUs of

@@ -24,6 +24,16 @@ def speculation(rollout: RolloutConfig) -> dict[str, Any]:
     return found | dict(_speculation_in(rollout.arguments))
 
 
+def has_whole_experts(tensor: int, architecture: Architecture, rollout: RolloutConfig) -> bool:
+    """Tells whether servers of this size spread the experts over their GPUs, and do not slice each."""
+    if any(_values(rollout.arguments, "--enable-expert-parallel")):
+        return True
+    if rollout.expert_parallel is not None:
+        return rollout.expert_parallel
+    cuts_blocks = architecture.experts > 0 and architecture.mlp_size % (FP8_BLOCK * tensor) > 0
+    return rollout.quantization == "fp8" and tensor > 1 and cuts_blocks
+
+
 def quantising_options(arguments: Sequence[str]) -> list[str]:
     """Returns those of vLLM's options among the arguments that quantise the weights or the KV cache."""
     found = ["--quantization"] if _quantises_weights(arguments) else []
@@ -66,15 +76,15 @@ def uncorrected_problems(config: Config) -> Iterator[str]:
 
 def feature_problems(tensor: int, architecture: Architecture, rollout: RolloutConfig) -> Iterator[str]:
     """Yields the reasons why servers of this size cannot quantise, speculate or spread experts for the model."""
-    has_whole_experts = rollout.expert_parallel or any(_values(rollout.arguments, "--enable-expert-parallel"))
-    if has_whole_experts and not architecture.experts:
+    is_spread = has_whole_experts(tensor, architecture, rollout)
+    if is_spread and not architecture.experts:
         yield "rollout.expert_parallel is set, but the model is dense: it has no experts to spread."
-    if has_whole_experts and architecture.experts % tensor:
+    if is_spread and architecture.experts % tensor:
         yield f"rollout.tensor is {tensor}, which does not divide the {architecture.experts} experts that it spreads."
     if speculation(rollout) and architecture.features.delta_net:
         yield "A model with delta nets cannot speculate: shared prefixes' states allow no guesses. Leave it off."
     if rollout.quantization == "fp8":
-        yield from _fp8_problems(tensor, architecture, has_whole_experts)
+        yield from _fp8_problems(tensor, architecture, is_spread)
 
 
 def device_problems(config: Config, on_gpu: bool) -> Iterator[str]:
@@ -84,7 +94,7 @@ def device_problems(config: Config, on_gpu: bool) -> Iterator[str]:
         yield "vLLM speculates only on a GPU, and this machine has none. Set rollout.speculative_tokens=0."
 
 
-def _fp8_problems(tensor: int, architecture: Architecture, has_whole_experts: bool) -> Iterator[str]:
+def _fp8_problems(tensor: int, architecture: Architecture, is_spread: bool) -> Iterator[str]:
     """A GPU quantises a product's inputs in whole blocks.
 
     vLLM would pad the experts. It then takes no layer for complete, and holds a whole sync in bfloat16 until its end.
@@ -104,7 +114,7 @@ def _fp8_problems(tensor: int, architecture: Architecture, has_whole_experts: bo
     if latent:
         whole |= {"queries' latent width": latent.query_rank or 0, "keys' latent width": latent.key_value_rank}
     if architecture.experts:
-        (whole if has_whole_experts else split)["experts' width"] = architecture.mlp_size
+        (whole if is_spread else split)["experts' width"] = architecture.mlp_size
     start = f"rollout.quantization is fp8, which works in blocks of {FP8_BLOCK}"
     if ragged := [f"{name} is {width}" for name, width in (whole | split).items() if width % FP8_BLOCK]:
         yield f"{start}, but the model's {ragged[0]}."

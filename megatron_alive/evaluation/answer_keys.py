@@ -41,7 +41,8 @@ def usual_protocol(settings: EvalConfig, thinking: Thinking, is_chat: bool) -> d
 def own_serving(model: ModelConfig, rollout: RolloutConfig) -> dict[str, Any]:
     """Returns what, beside the model, shapes the outputs of a server that is started with these settings."""
     server = digest([rollout.arguments]) if rollout.arguments else None
-    return {"dtype": model.dtype, "float32_head": model.float32_head, "server": server}
+    quantised = {} if rollout.quantization == "none" else {"quantization": rollout.quantization}
+    return {"dtype": model.dtype, "float32_head": model.float32_head, "server": server} | quantised
 
 
 def digest(values: Iterable[object]) -> str:

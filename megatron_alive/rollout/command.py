@@ -3,20 +3,23 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import Config, RolloutConfig
-from megatron_alive.config.serving import device_problems, speculation
+from megatron_alive.config.serving import PLAIN_CACHES, device_problems, has_whole_experts, speculation
 from megatron_alive.models.architecture import Architecture, read_architecture
 from megatron_alive.models.features import LATENT_NORM_EPSILON
 from megatron_alive.process.agent import HOST, PORT, ProcessSpec
 from megatron_alive.process.machine import precision_environment
 from megatron_alive.process.placement import Sharing
 from megatron_alive.rollout import cpu_kernels
+from megatron_alive.rollout.api import what_is_served
 from megatron_alive.rollout.vllm_plugin import (
     DELTA_NET_VARIABLE,
     FILE_ENGINE,
+    FP8_VARIABLE,
     IPC_ENGINE,
     KERNELS_VARIABLE,
     LATENT_EPSILON_KEY,
@@ -28,6 +31,7 @@ from megatron_alive.rollout.vllm_plugin import (
 ENGINES = {"nccl": "nccl", "files": FILE_ENGINE, "ipc": IPC_ENGINE}
 # vLLM's classes for the text alone, which take the table's names and leave the vision tower out.
 TEXT_CLASSES = {"qwen3_5": "Qwen3_5ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForCausalLM"}
+FP8_METHOD = "fp8_per_block"
 # What FP8 leaves alone, beside the embeddings, the head and the norms: each family's router, the shared expert's gate,
 # and a delta net's gates and convolution. They are small, and an error in one changes which way a token goes.
 UNQUANTISED = r"re:.*\.(gate|router|router\.layer|shared_expert_gate|in_proj_(a|b|ba)|conv1d)$"
@@ -68,12 +72,13 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
         flags.append("enable-return-routed-experts")
         environment[ROUTES_VARIABLE] = "1"
     if rollout.quantization == "fp8":
-        options["quantization"] = "fp8_per_block"
+        options["quantization"] = FP8_METHOD
         options["quantization-config"] = json.dumps({"ignore": [UNQUANTISED]})
+        environment[FP8_VARIABLE] = "1"
         environment["VLLM_RELOAD_MODE"] = "layerwise"  # The check of the weights watches this way of quantising.
     if rollout.speculative_tokens:
         options["speculative-config"] = json.dumps(speculation(rollout))
-    if rollout.expert_parallel:
+    if has_whole_experts(rollout.tensor, architecture, rollout):
         flags.append("enable-expert-parallel")
     if sharing.on_gpu:
         options["gpu-memory-utilization"] = sharing.server_memory
@@ -92,11 +97,26 @@ def server_spec(config: Config, sharing: Sharing, model: Path, context: int, loa
             environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the CPU platform adds a worker process anyway
         if not cpu_kernels.has_own_kernels():
             environment[KERNELS_VARIABLE] = str(cpu_kernels.ensure_library())
-    command = [server_python(rollout), "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command = [server_python(rollout), "-m", "megatron_alive.rollout.vllm_plugin.serve", "serve", str(model)]
     for name, value in options.items():
         command += [f"--{name}", str(value)]
     command += [f"--{flag}" for flag in flags]
     return ProcessSpec([*command, *rollout.arguments], environment)
+
+
+def check_given_servers(config: Config, urls: Sequence[str]) -> None:
+    """Raises unless a run knows how its running servers quantise, since its loss and its scores' records go by that."""
+    for url in urls:
+        settings = what_is_served([url]).settings
+        weights, cache = settings.get("quantization"), settings.get("cache_dtype", "auto")
+        own = "fp8" if weights == FP8_METHOD else "none"
+        if own != config.rollout.quantization:
+            raise UserError(f"The server at {url} has rollout.quantization={own}. Give the run the same setting.")
+        if (weights or cache not in PLAIN_CACHES) and not config.always_weighs_importance:
+            raise UserError(
+                f"The server at {url} quantises its weights or its KV cache, so it does not sample from the trainer's "
+                "model. Set objective.importance_weights=true to correct for that."
+            )
 
 
 def server_python(rollout: RolloutConfig) -> str:

@@ -4,6 +4,8 @@ A sync can succeed and leave some weights as they were, and one such expert hard
 a server's first sync its workers fill their parameters with NaN, or those from a disk would pass for ours. Afterwards
 no NaN may be left, and each parameter's checksums over the workers must add up to those of the tensors that went to it.
 The checksums ignore order, since kernels shuffle their weights. A wrong order shows in the log-probabilities' gap.
+
+A layer in FP8 answers with its checksums from just before it was quantised, if it still holds what came of that.
 """
 
 import re

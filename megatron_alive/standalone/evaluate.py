@@ -80,7 +80,7 @@ def open_inputs(config: Config, known_problems: Sequence[str] = ()) -> EvalInput
     models, benchmarks = {}, []
     for role, model in _models_by_role(config.model.path, config.eval.base, config.rollout).items():
         with collecting(problems):
-            models[role] = open_named_model(model)
+            models[role] = open_named_model(model, config.rollout)
     with collecting(problems):
         if models and has_masks:
             config = suited_to_model(config, next(iter(models.values())).folder)
@@ -151,6 +151,9 @@ def evaluate(config: Config, known_problems: Sequence[str] = ()) -> None:
     protocol = asking | {"dtype": servings[MODEL]["dtype"]}
     if BASE in servings and servings[BASE]["dtype"] != protocol["dtype"]:
         protocol["base_dtype"] = servings[BASE]["dtype"]
+    for role, key in ((MODEL, "quantization"), (BASE, "base_quantization")):
+        if quantization := servings.get(role, {}).get("quantization"):
+            protocol[key] = quantization
     with locked(out), Stop() as stop:
         for role, model in models.items():
             for eval_set in eval_sets[role]:

@@ -134,7 +134,7 @@ def _open_inputs(
     if problems := [*known_problems, *selfplay_problems(config, resolved), *sandbox_problems(unscored)]:
         raise UserError(*problems)  # Among them may be an address that holds a secret, so no server is asked.
 
-    located = [open_named_model(model) for model in resolved.models]
+    located = [open_named_model(model, config.rollout) for model in resolved.models]
     measured = _as_played(whole_run, resolved.models, located)
     whole_run = suited_to_model(whole_run, located[0].folder)
     config = with_values(whole_run, one_round)

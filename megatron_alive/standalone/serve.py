@@ -36,7 +36,7 @@ def serve(config: Config, host: str, port: int) -> None:
     model = served_model(config.model.path, config.rollout)
     opened = open_model(model, folder)
     if problems := list(
-        architecture_problems(config.parallel, config.lora.adapters, model.tensor, opened.architecture)
+        architecture_problems(config.parallel, config.lora.adapters, model.tensor, opened.architecture, config.rollout)
     ):
         raise UserError(*problems)
     checked_weight_files(folder, opened.architecture)

@@ -14,7 +14,7 @@ from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.fingerprint import model_fingerprint, unchecked_fingerprint
 from megatron_alive.checkpoint.manifest import is_megatron
 from megatron_alive.config.layout import server_problems
-from megatron_alive.config.schema import Config
+from megatron_alive.config.schema import Config, RolloutConfig
 from megatron_alive.config.variants import RunModel
 from megatron_alive.driver.inputs import ModelInputs
 from megatron_alive.driver.policies import Policies
@@ -26,6 +26,7 @@ from megatron_alive.process.machine import visible_gpus
 from megatron_alive.process.placement import local_placement
 from megatron_alive.records.folder import RunFolder, named_weights
 from megatron_alive.rollout.api import Served, what_is_served
+from megatron_alive.rollout.command import FP8_METHOD
 from megatron_alive.text.tokenizer import Tokenizer
 
 
@@ -43,19 +44,19 @@ class NamedModel:
         return self.served.context if self.served else 0
 
 
-def open_named_model(model: RunModel) -> NamedModel:
+def open_named_model(model: RunModel, rollout: RolloutConfig) -> NamedModel:
     if model.given_urls:
         return open_served_model(model.given_urls, tokenizer=model.path)
     if not model.path:
         raise UserError("model.path is not set. Give a model or a recipe, or a running server in rollout.urls.")
-    return open_local_model(model.path, model.tensor)
+    return open_local_model(model.path, rollout)
 
 
-def open_local_model(name: str, tensor: int) -> NamedModel:
-    """Finds weights that servers of this tensor parallelism can load. A run stands for its newest weights."""
+def open_local_model(name: str, rollout: RolloutConfig) -> NamedModel:
+    """Finds weights that servers with these settings can load. A run stands for its newest weights."""
     folder = named_weights(locate_model(name), prefer_export=True)
     architecture = read_architecture(folder)
-    if problems := list(server_problems(tensor, architecture)):
+    if problems := list(server_problems(rollout.tensor, architecture, rollout)):
         raise UserError(*problems)
     shown = str(folder) if Path(name).expanduser().exists() else name
     return NamedModel(shown, folder, model_fingerprint(folder, architecture), Tokenizer(folder))
@@ -92,8 +93,10 @@ def serving_of(served: Served) -> dict[str, Any]:
         with suppress(UserError):  # The model's `folder` may be another, which only lends its tokenizer.
             weights = unchecked_fingerprint(Path(served.path), read_architecture(Path(served.path)))
     settings = served.settings
+    method = settings.get("quantization")
+    quantised = {"quantization": "fp8" if method == FP8_METHOD else method} if method else {}
     # The head's dtype is among the overrides in `settings`.
-    return {"dtype": settings.get("dtype"), "float32_head": None, "server": digest([weights, settings])}
+    return {"dtype": settings.get("dtype"), "float32_head": None, "server": digest([weights, settings])} | quantised
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from megatron_alive.checkpoint.manifest import (
     weight_checksums,
     write_manifest,
 )
+from megatron_alive.config.layout import PLAIN_SERVERS
 from megatron_alive.config.schema import CheckpointConfig
 from megatron_alive.driver.policies import Policies, Policy
 from megatron_alive.driver.resuming import resume
@@ -57,7 +58,11 @@ def test_one_flipped_bit_is_found_by_every_reader(alive, tiny, checkpoint, name,
         status, _, errors = alive("convert", *command)
         assert status == 2
         assert f"{name} is damaged" in errors
-    for read in (model_fingerprint, checked_weight_files, lambda folder, _: open_local_model(str(folder), 1)):
+    for read in (
+        model_fingerprint,
+        checked_weight_files,
+        lambda folder, _: open_local_model(str(folder), PLAIN_SERVERS),
+    ):
         with pytest.raises(DamagedCheckpoint, match=f"{name} is damaged"):
             read(checkpoint, architecture)
 

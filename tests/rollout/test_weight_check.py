@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from megatron_alive import load_config
-from megatron_alive.base.errors import ServerError
+from megatron_alive.base.errors import RunError, ServerError
 from megatron_alive.base.key import authorization
 from megatron_alive.checkpoint.formats import open_weights
 from megatron_alive.config.variants import served_model
@@ -65,10 +65,17 @@ class Server:
         url, body = f"{self._destination.urls[0]}/collective_rpc", {"method": method, "args": arguments}
         return httpx.post(url, json=body, headers=authorization(), timeout=60).raise_for_status().json()["results"]
 
-    def sync(self):
-        """As a new run's first sync. Returns the tensors that its error names."""
+    def abandon_a_sync(self, after):
+        with pytest.raises(RunError, match="incomplete"):
+            self.sync(after)
+
+    def sync(self, last=None):
+        """As a new run's first sync, up to the `last` tensor. Returns the tensors that its error names."""
         architecture = read_architecture(self._model)
         tensors = served_tensors(architecture, read_stacks(architecture, open_weights(self._model)))
+        if last:
+            tensors = list(tensors)
+            tensors = tensors[: [name for name, _ in tensors].index(last) + 1]
         publisher = Publisher(served_shapes(architecture), torch.device("cpu"), threading.Event())
         try:
             assert publisher.publish(buckets(tensors, 2**17), self._destination, "1", {}) == {}

@@ -11,6 +11,8 @@ LATENT_VARIABLE = "ALIVE_VLLM_LATENT"
 LATENT_EPSILON_KEY = "latent_norm_eps"
 # Set where the model has gated delta nets.
 DELTA_NET_VARIABLE = "ALIVE_VLLM_DELTA_NET"
+# Set where a server quantises its weights to FP8, which takes our help on a CPU.
+FP8_VARIABLE = "ALIVE_VLLM_FP8"
 # The methods that we add to each worker, for the check of its weights.
 ERASE_METHOD = "alive_erase_weights"
 REPORT_METHOD = "alive_report_weights"

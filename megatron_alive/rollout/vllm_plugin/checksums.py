@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -26,15 +27,26 @@ def checksum(tensor: Tensor) -> int | None:
     return None if has_nan else int(total)
 
 
+@dataclass(frozen=True)
+class Quantised:
+    """What a layer was quantised from, and to."""
+
+    checksums: dict[str, int | None]  # of its parameters before
+    byte_sums: dict[str, int]  # of its parameters afterwards, the scales among them, in the kernel's own format
+
+
 def erase_weights(wrapper: Any) -> None:
     """Fills the parameters with NaN, as deep sleep may, and from now on notes which of them each tensor goes to."""
+    _end_an_abandoned_update(wrapper.worker)
     model = wrapper.worker.get_model()
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data.fill_(math.nan)
     if not hasattr(model, "alive_targets"):
         _note_targets(model)
-    model.alive_targets = {}
+        for layer in _quantising_layers(model).values():
+            _note_quantising(model, layer.quant_method)
+    model.alive_targets, model.alive_quantised = {}, {}
 
 
 def report_weights(wrapper: Any) -> dict[str, Any]:
@@ -47,11 +59,25 @@ def report_weights(wrapper: Any) -> dict[str, Any]:
     aliases = {name: first_names[id(tensor)] for name, tensor in tensors.items()}
     targets = {source: [aliases.get(name, name) for name in names] for source, names in targets.items()}
     summed = {aliases[name] for name, _ in model.named_parameters()}.union(*targets.values())
-    return {
-        "checksums": {name: checksum(tensor) for name, tensor in tensors.items() if name in summed},
-        "targets": targets,
-        "is_comparable": _is_comparable(config),
-    }
+    checksums = {name: checksum(tensor) for name, tensor in tensors.items() if name in summed}
+    layers = _quantising_layers(model)
+    for prefix, layer in layers.items():
+        checksums |= _checksums_before_quantising(prefix, layer, model.alive_quantised.get(layer))
+    return {"checksums": checksums, "targets": targets, "is_comparable": _is_comparable(config, bool(layers))}
+
+
+def _end_an_abandoned_update(worker: Any) -> None:
+    """A trainer that died may have left half a layer waiting, which would count towards the next update's.
+
+    That update must not fail to start, either: after an error, vLLM reads a second worker's replies one call late.
+    """
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
+
+    with set_current_vllm_config(worker.vllm_config):
+        finalize_layerwise_processing(worker.get_model(), worker.vllm_config.model_config)
+        if worker._weight_update_active:
+            worker._end_weight_update(refresh=False)
 
 
 def _note_targets(model: Any) -> None:
@@ -70,8 +96,44 @@ def _note_targets(model: Any) -> None:
     model.load_weights = load_and_note
 
 
-def _is_comparable(config: Any) -> bool:
-    """Tells whether the workers that answer hold the very values that were sent, and every expert equally often."""
+def _quantising_layers(model: Any) -> dict[str, Any]:
+    """Returns the layers that vLLM loads unquantised, and quantises once they are complete."""
+    methods = {name: getattr(layer, "quant_method", None) for name, layer in model.named_modules()}
+    return {name: model.get_submodule(name) for name, own in methods.items() if getattr(own, "uses_meta_device", False)}
+
+
+def _note_quantising(model: Any, method: Any) -> None:
+    quantise = method.process_weights_after_loading
+
+    @wraps(quantise)
+    def quantise_and_note(layer: Any) -> None:
+        if model.alive_targets is None:
+            quantise(layer)
+            return
+        before = {name: checksum(tensor) for name, tensor in layer.named_parameters(recurse=False)}
+        quantise(layer)
+        model.alive_quantised[layer] = Quantised(before, _byte_sums(layer))
+
+    method.process_weights_after_loading = quantise_and_note
+
+
+def _checksums_before_quantising(prefix: str, layer: Any, noted: Quantised | None) -> dict[str, int | None]:
+    """Those count only if the layer now holds what was made of them."""
+    if noted is None:
+        return {f"{prefix}.{name}": None for name, _ in layer.named_parameters(recurse=False)}
+    is_held = noted.byte_sums == _byte_sums(layer)
+    return {f"{prefix}.{name}": total if is_held else None for name, total in noted.checksums.items()}
+
+
+def _byte_sums(layer: Any) -> dict[str, int]:
+    return {
+        name: int(sum(piece.contiguous().view(torch.uint8).sum() for piece in tensor.detach().flatten().split(PIECE)))
+        for name, tensor in layer.named_parameters(recurse=False)
+    }
+
+
+def _is_comparable(config: Any, notes_quantising: bool) -> bool:
+    """Tells whether the workers that answer have seen the values that were sent, and every expert equally often."""
     model, parallel = config.model_config, config.parallel_config
-    keeps_values = not model.quantization and model.dtype in (torch.bfloat16, torch.float32)
+    keeps_values = (notes_quantising or not model.quantization) and model.dtype in (torch.bfloat16, torch.float32)
     return keeps_values and parallel.data_parallel_size == 1 and not parallel.enable_eplb

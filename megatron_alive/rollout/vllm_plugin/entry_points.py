@@ -1,11 +1,12 @@
 """What vLLM loads through its plugin entry points. It does nothing in a server that this project did not start."""
 
-import gc
 import os
 
+from megatron_alive.base.imports import resume_collections
 from megatron_alive.rollout.vllm_plugin import (
     DELTA_NET_VARIABLE,
     FILE_ENGINE,
+    FP8_VARIABLE,
     IPC_ENGINE,
     KERNELS_VARIABLE,
     LATENT_VARIABLE,
@@ -27,20 +28,29 @@ def register() -> None:
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.platforms import current_platform
 
+    from megatron_alive.rollout.vllm_plugin import on_demand
+
     for name, kind in ((FILE_ENGINE, "FileEngine"), (IPC_ENGINE, "IpcEngine")):
         WeightTransferEngineFactory.register_engine(name, "megatron_alive.rollout.vllm_plugin.engines", kind)
     patches.report_logprobs_before_top_p()
     patches.let_workers_check_their_weights()
     patches.share_prefixes_to_the_token()
+    on_demand.copy_tokenizers_on_demand()
     if os.environ.get(DELTA_NET_VARIABLE):
         patches.skip_the_vision_tower()
     if os.environ.get(LATENT_VARIABLE):
         patches.give_latent_norms_their_epsilon()
     if current_platform.is_cpu():
-        from megatron_alive.rollout.vllm_plugin import cpu
+        from megatron_alive.rollout.vllm_plugin import cpu, cpu_experts
 
         cpu.repack_experts_after_updates()
         cpu.rotate_flat_heads()
+        on_demand.zero_the_cache_on_demand()
+        cpu_experts.skip_other_workers_experts()
+        if os.environ.get(FP8_VARIABLE):
+            from megatron_alive.rollout.vllm_plugin.cpu_fp8 import replace_fp8_kernels
+
+            replace_fp8_kernels()
         if os.environ.get(DELTA_NET_VARIABLE):
             from megatron_alive.rollout.vllm_plugin.cpu_delta_net import replace_kernel
 
@@ -51,4 +61,4 @@ def register() -> None:
             return_routes()
         if platform():
             cpu.multiply_few_rows_faster()
-    gc.freeze()  # vLLM collects several times while it loads a model, and would visit all that it has imported.
+    resume_collections()  # vLLM collects several times while it loads a model, and would visit all its imports.
