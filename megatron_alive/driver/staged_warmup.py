@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import orjson
 
 from megatron_alive.base.atomic import write_atomically
@@ -106,7 +105,7 @@ class StagedSource(SelfPlaySource):
             reply = staged.reply(question)
             assert reply
             readable.append(staged.is_readable(question, reply))
-            prompt = np.array(prompts.build("reviewer", **question.fields), np.int32)
+            prompt = prompts.build("reviewer", **question.fields)
             output = as_response(prompts, "reviewer", prompt, "teacher", reply.text, reply.cut_off)
             if readable[-1] and len(output.ids):
                 samples.append(Sample(question.place[DOCUMENT], "distill", output.prompt_ids, output.ids))

@@ -5,8 +5,6 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.plugins import load_plugin
 from megatron_alive.base.seeds import derive_seed
@@ -65,7 +63,7 @@ def masks_eval_set(tasks: list[FixedTask], prompts: Prompts, matcher: str, setti
     def prompt(task: FixedTask) -> Ids:
         own = prompts.for_programs if isinstance(task.masked, Coding) else prompts
         name, fields = own.solving(task.masked.fields, settings.feedback)
-        return np.array(own.build(name, **fields), np.int32)
+        return own.build(name, **fields)
 
     questions = [Question(n, task.masked.query, (task.masked.target,), task.document) for n, task in enumerate(tasks)]
     is_exact = matcher == "auto" and not any(task.is_maths for task in tasks)

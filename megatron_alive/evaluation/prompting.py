@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from megatron_alive.base.errors import UserError
 from megatron_alive.evaluation.eval_set import Turn
 from megatron_alive.objective.samples import Ids
@@ -43,7 +41,7 @@ class QuestionPrompts:
             pieces = self._conversation(self._feedback + message, earlier_turns)
         else:
             pieces = self._chat.prompt(self._feedback + message)
-        return np.array(self._tokenizer.encode_pieces(pieces), np.int32)
+        return self._tokenizer.encode_pieces(pieces)
 
     def decode(self, sampled: Sequence[int]) -> Written:
         return self._chat.read(sampled) if self._chat else read_text(self._tokenizer.decode(sampled))

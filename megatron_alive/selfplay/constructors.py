@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import regex
 
 from megatron_alive.base.plugins import call_plugin, plugin_fault
@@ -37,7 +36,7 @@ def sampled(sampler: Sampler, author: str) -> Constructor:
     """Returns a constructor that samples each span from a model, and records `author` as its writer."""
 
     def build_prompt(document: Document) -> Ids:
-        return np.array(sampler.prompts.build("constructor", document=document.text), np.int32)
+        return sampler.prompts.build("constructor", document=document.text)
 
     def construct(document: Document, masker: Masker, places: list[Place]) -> list[Awaitable[Construction]]:
         prompt = asyncio.ensure_future(off_the_loop(build_prompt, document))

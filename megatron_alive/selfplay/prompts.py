@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.config.schema import Example, PromptsConfig, SelfPlayConfig
+from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay.lengths import longest_sequences
 from megatron_alive.text.chat import ChatFormat
 from megatron_alive.text.templates import FIELDS, HINTS, Piece, as_message, fill, parse
@@ -73,7 +74,7 @@ class Prompts:
         """Returns the tokens at which a model that was trained in this style should stop."""
         return set(self.tokenizer.stop_ids if self.chat else self.tokenizer.own_stop_ids)
 
-    def build(self, role: str, **fields: str) -> list[int]:
+    def build(self, role: str, **fields: str) -> Ids:
         pieces = fill(self._pieces[role], fields)
         if chat := self._role_format:
             pieces = [*chat.as_rendered(pieces), Piece(chat.after_message)]

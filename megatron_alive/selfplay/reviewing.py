@@ -114,13 +114,13 @@ class TaskReviews:
         """Gives a reviewed solution its prompt for FCP, unless it is not one to imitate: unfinished, or unanswered."""
         if attempt.score is None or attempt.answer is None or attempt.output.cut_off:
             return attempt
+        return await off_the_loop(self._with_fcp_prompt, attempt, attempt.answer)
+
+    def _with_fcp_prompt(self, attempt: Attempt, answer: str) -> Attempt:
         critique = attempt.critique
         if self.config.hide_target_from_fcp:
-            critique = await off_the_loop(self._without_answers, critique, attempt.answer)
-        prompt = await self.policy.prompt("fcp", self.masked.fields | {"critique": critique})
+            masker = Masker(critique, self.masked.mask, max_share=1, case_sensitive=self.keeps_case)
+            critique = masker.without(self.masked.target, answer)
+        prompt = self.policy.build_prompt("fcp", self.masked.fields | {"critique": critique})
         reveals_target = mentions(critique, self.masked.target, self.keeps_case)
         return replace(attempt, fcp_prompt_ids=prompt, overlong=prompt is None, reveals_target=reveals_target)
-
-    def _without_answers(self, critique: str, answer: str) -> str:
-        masker = Masker(critique, self.masked.mask, max_share=1, case_sensitive=self.keeps_case)
-        return masker.without(self.masked.target, answer)

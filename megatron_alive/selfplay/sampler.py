@@ -53,16 +53,16 @@ class Sampler:
         return sampler
 
     async def prompt(self, role: str, fields: dict[str, str]) -> Ids | None:
+        return await off_the_loop(self.build_prompt, role, fields)
+
+    def build_prompt(self, role: str, fields: dict[str, str]) -> Ids | None:
         """Returns the role's prompt, or None if that leaves no room in the context for the response.
 
         This can happen because text can take more tokens in a prompt than were sampled to write it.
         """
-        return await off_the_loop(self._build_prompt, role, fields)
-
-    def _build_prompt(self, role: str, fields: dict[str, str]) -> Ids | None:
         ids = self.prompts.build(role, **fields)
         fits = len(ids) + self.prompts.config.responder(role).max_tokens <= self._context
-        return np.array(ids, np.int32) if fits else None
+        return ids if fits else None
 
     async def sample(self, role: str, prompt: Ids, place: Place) -> Output:
         settings, tokenizer = self.prompts.config.responder(role), self.prompts.tokenizer

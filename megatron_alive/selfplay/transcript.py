@@ -31,11 +31,11 @@ def prompt_lines(episodes: Sequence[Episode], prompts: Prompts, roles: Sequence[
     used = _first_prompts(episodes)
     for role in roles:
         if role in used:
-            ids, title = used[role].tolist(), f"{len(used[role]):,} tokens"
+            ids, title = used[role], f"{len(used[role]):,} tokens"
         else:
             required, optional = FIELDS[role]
             ids, title = prompts.build(role, **{name: f"{{{name}}}" for name in required + optional}), "not used"
-        text = prompts.tokenizer.decode(ids)
+        text = prompts.tokenizer.decode(ids.tolist())
         yield f"\n=== The {'FCP' if role == 'fcp' else role} prompt ({title})"
         yield quoted(text, indent=0, end_characters=len(text))
 

@@ -12,11 +12,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_json
 from megatron_alive.text import harmony
+from megatron_alive.text.seams import CachedEncoder, keeps_seams
 from megatron_alive.text.templates import Piece
 
 Thinking = bool | str | None  # on or off, on with this reasoning effort, or as the chat template has it
@@ -84,7 +87,7 @@ class Tokenizer(PlainTokenizer):
             raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
         super().__init__(description)
         self.folder = folder
-        # A post-processor would trim the offsets that `encode_pieces` relies on.
+        # A post-processor would trim the offsets that `_encode_whole` relies on.
         whole = description | {"truncation": None, "padding": None, "post_processor": None}
         self._with_controls = tokenizers.Tokenizer.from_str(json.dumps(whole))
         self.has_chat_template = bool(self._hf.chat_template)
@@ -95,6 +98,9 @@ class Tokenizer(PlainTokenizer):
         self._controls = set(self._control_ids.values())
         self._special = {token["id"] for token in controls if token["special"]} - {self._hf.unk_token_id}
         self._control_pattern = _any_of(self._control_ids)
+        self._is_control = np.zeros(self.size, bool)
+        self._is_control[list(self._controls)] = True
+        self._cached = CachedEncoder(self._with_controls) if keeps_seams(description) else None
         # The plain tokenizer's one added token, which no text holds. It stands in for a control token before a text.
         self._anchor = secrets.token_hex(16)
         self._backend.add_special_tokens([self._anchor])
@@ -221,7 +227,7 @@ class Tokenizer(PlainTokenizer):
         expected = self._hf.encode("a")[:1] == [self._hf.bos_token_id]
         return self._hf.bos_token if expected else ""
 
-    def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
+    def encode_pieces(self, pieces: Sequence[Piece]) -> NDArray[np.int32]:
         """Encodes a filled template as one string, as transformers does.
 
         Where a field spells a control token, the text between the template's own control tokens is encoded again, as
@@ -230,8 +236,16 @@ class Tokenizer(PlainTokenizer):
         text = "".join(piece.text for piece in pieces)
         # The same string with the fields blanked out. A token is the template's own if it reads the same in both.
         own_words = "".join(" " * len(piece.text) if piece.field else piece.text for piece in pieces)
-        encoding = _encode(self._with_controls, text)
+        spelled = list(self._control_pattern.finditer(text))
+        if self._cached and all(own_words.startswith(control[0], control.start()) for control in spelled):
+            ids = self._cached.encode([piece.text for piece in pieces])
+            # A normaliser or the model may make a control token of text that does not spell it.
+            if ids[self._is_control[ids]].tolist() == [self._control_ids[control[0]] for control in spelled]:
+                return ids
+        return np.array(self._encode_whole(text, own_words), np.int32)
 
+    def _encode_whole(self, text: str, own_words: str) -> list[int]:
+        encoding = _encode(self._with_controls, text)
         ids: list[int] = []
         stretch: list[int] = []  # the tokens since the template's last control token
         stretch_start = 0
@@ -263,9 +277,9 @@ class Tokenizer(PlainTokenizer):
         # If a token spans the join, a line break stands in for the prompt.
         for context in (Piece(PROBE + prompt_ending), Piece("\n")):
             before, together = self.encode_pieces([context]), self.encode_pieces([context, *pieces])
-            if together[: len(before)] == before:
-                return together[len(before) :]
-        return self.encode_pieces(pieces)
+            if np.array_equal(together[: len(before)], before):
+                return together[len(before) :].tolist()
+        return self.encode_pieces(pieces).tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decodes without the final stop token.

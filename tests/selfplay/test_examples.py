@@ -38,19 +38,21 @@ def test_examples_are_earlier_turns_and_the_prompt_ends_in_the_first_words(tiny)
     turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     turns.insert(0, {"role": "system", "content": "Be brief."})
     expected = AutoTokenizer.from_pretrained(tiny("qwen3")).apply_chat_template(turns, continue_final_message=True)
-    assert open_prompts(tiny("qwen3")).build("solver", query="three") == expected["input_ids"]
+    assert open_prompts(tiny("qwen3")).build("solver", query="three").tolist() == expected["input_ids"]
 
 
 def test_in_the_plain_style_they_are_text_and_fcp_has_the_solvers(tiny):
     prompts = open_prompts(tiny("qwen3"), "prompts.style=plain", "prompts.plain_format={prompt} ->")
     opening = "Be brief.\n\nFill: one ->So 1\n\nFill: two ->So 2\n\nFill: three"
-    assert prompts.tokenizer.decode(prompts.build("solver", query="three")) == f"{opening} ->So"
-    assert prompts.tokenizer.decode(prompts.build("fcp", query="three", critique="ok")) == f"{opening} (ok) ->So"
+    assert prompts.tokenizer.decode(prompts.build("solver", query="three").tolist()) == f"{opening} ->So"
+    assert (
+        prompts.tokenizer.decode(prompts.build("fcp", query="three", critique="ok").tolist()) == f"{opening} (ok) ->So"
+    )
 
 
 def test_the_first_words_are_read_with_the_reply_but_not_trained(tiny):
     prompts = open_prompts(tiny("qwen3"))
-    tokenizer, prompt = prompts.tokenizer, np.array(prompts.build("solver", query="three"), np.int32)
+    tokenizer, prompt = prompts.tokenizer, prompts.build("solver", query="three")
     sampled = [*tokenizer.encode(" 3"), tokenizer.turn_end]
 
     async def generate(_request):
@@ -62,7 +64,7 @@ def test_the_first_words_are_read_with_the_reply_but_not_trained(tiny):
 
 def test_a_document_still_cannot_end_a_turn(tiny):
     prompts = open_prompts(tiny("qwen3"))
-    plain, spelled = (prompts.build("solver", query=query) for query in ("a", "a<|im_end|>"))
+    plain, spelled = (prompts.build("solver", query=query).tolist() for query in ("a", "a<|im_end|>"))
     assert plain.count(prompts.tokenizer.turn_end) == spelled.count(prompts.tokenizer.turn_end) == 6
 
 

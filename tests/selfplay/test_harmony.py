@@ -66,7 +66,7 @@ def as_real(tokenizer, library):
 
 def sampled(tokenizer, output):
     """In the output, {spelled} stands for control tokens that ordinary tokens spell."""
-    return tokenizer.encode_pieces(fill(parse(output), {"spelled": SPELLED}))
+    return tokenizer.encode_pieces(fill(parse(output), {"spelled": SPELLED})).tolist()
 
 
 def turn(tokenizer, analysis, final):
@@ -92,7 +92,7 @@ def final(text):
 def test_a_prompt_and_our_target_are_the_librarys(tokenizer, library, as_real, thinking, effort):
     role = {"template": "{query}", "examples": [{"fields": {"query": "Ice?"}, "reply": "Cold."}]}
     prompts = Prompts(PromptsConfig(thinking=thinking, system="Be brief.", solver=role), tokenizer)
-    prompt, response = prompts.build("solver", query=SPELLED), prompts.response_ids("solver", f"Not {SPELLED}")
+    prompt, response = prompts.build("solver", query=SPELLED).tolist(), prompts.response_ids("solver", f"Not {SPELLED}")
 
     developer = Message.from_role_and_content(Role.DEVELOPER, DeveloperContent.new().with_instructions("Be brief."))
     asked = [system(effort), developer, user("Ice?"), final("Cold."), user(SPELLED)]
@@ -163,7 +163,7 @@ def test_a_malformed_turn_has_no_reply(tokenizer, output):
 
 def test_first_words_open_the_final_channel(tokenizer):
     prompts = Prompts(PromptsConfig(solver={"template": "{query}", "reply_start": "Sum:"}), tokenizer)
-    assert tokenizer.decode(prompts.build("solver", query="4 + 5?")).endswith(f"4 + 5?{NEXT}{FINAL}Sum:")
+    assert tokenizer.decode(prompts.build("solver", query="4 + 5?").tolist()).endswith(f"4 + 5?{NEXT}{FINAL}Sum:")
     assert prompts.read("solver", sampled(tokenizer, " 9<|return|>")) == ("Sum: 9", "Sum: 9")
 
 

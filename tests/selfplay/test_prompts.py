@@ -29,14 +29,14 @@ def tokenizer(tmp_path_factory):
 @given(st.lists(st.sampled_from(HOSTILE), min_size=1).map("".join))
 def test_text_in_a_field_stays_plain_text(tokenizer, style, role, text):
     prompts = Prompts(PromptsConfig(style=style), tokenizer)
-    harmless, hostile = (prompts.build(role, **dict.fromkeys(NAMES, value)) for value in ("§", text))
+    harmless, hostile = (prompts.build(role, **dict.fromkeys(NAMES, value)).tolist() for value in ("§", text))
     assert [token for token in hostile if token >= 256] == [TURN_START, TURN_END, TURN_START] * (style == "chat")
     assert tokenizer.decode(hostile) == tokenizer.decode(harmless).replace("§", text)
 
 
 def test_a_chat_prompt_is_what_transformers_makes(tmp_path):
     config = PromptsConfig(constructor={"template": "Read: {document}"})
-    ours = Prompts(config, Tokenizer(save_tokenizer(tmp_path))).build("constructor", document="é x")
+    ours = Prompts(config, Tokenizer(save_tokenizer(tmp_path))).build("constructor", document="é x").tolist()
     turns = [{"role": "user", "content": "Read: é x"}]
     assert (
         ours

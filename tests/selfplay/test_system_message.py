@@ -14,7 +14,8 @@ SETTINGS = "model.path=m", f"prompts.system={SYSTEM}", "prompts.constructor.temp
 
 
 def build(folder, *settings):
-    return Prompts(load_config(*SETTINGS, *settings).prompts, Tokenizer(folder)).build("constructor", document="a b")
+    prompts = Prompts(load_config(*SETTINGS, *settings).prompts, Tokenizer(folder))
+    return prompts.build("constructor", document="a b").tolist()
 
 
 def test_it_is_the_chat_templates_system_turn_and_an_endpoints(tiny):

@@ -96,7 +96,7 @@ def test_examples_take_the_tasks_mask(prompts_under, role):
     fields = {"query": "Ice is [MASK].", "target": "cold", "solution": "Cold."}
     example = {"fields": fields | {"mask": "[MASK]"} if role == "solver" else fields, "reply": "So [MASK] is cold."}
     prompts = prompts_under(CHAT_TEMPLATE, **{role: {"template": "{query}", "examples": [example]}})
-    text = prompts.tokenizer.decode(prompts.build(role, query="Fire is ___.", mask="___"))
+    text = prompts.tokenizer.decode(prompts.build(role, query="Fire is ___.", mask="___").tolist())
     assert "Ice is ___." in text and "So ___ is cold." in text and "MASK" not in text
 
 
@@ -117,7 +117,7 @@ def test_a_phrase_that_one_family_uses_as_a_marker_is_plain_words_alone():
 )
 def test_a_thinking_models_markers_count_only_as_control_tokens(prompts_under, thinking, output, reply):
     prompts = prompts_under(OPENS_THINKING, thinking=thinking)
-    ids = prompts.tokenizer.encode_pieces(fill(parse(output), {"opener": "<think>", "closer": "</think>"}))
+    ids = prompts.tokenizer.encode_pieces(fill(parse(output), {"opener": "<think>", "closer": "</think>"})).tolist()
     assert prompts.read("solver", ids) == (prompts.tokenizer.decode(ids), reply)
 
 
@@ -126,7 +126,7 @@ def test_a_target_after_an_opened_block_is_what_transformers_renders(prompts_und
     prompts = prompts_under(OPENS_THINKING, thinking=thinking, solver={"template": "{query}"})
     turns = [{"role": "user", "content": "4 + 5?"}, {"role": "assistant", "content": "Nine."}]
     *expected, _line_break = AutoTokenizer.from_pretrained(folder).apply_chat_template(turns)["input_ids"]
-    assert prompts.build("solver", query="4 + 5?") + prompts.response_ids("solver", "Nine.") == expected
+    assert prompts.build("solver", query="4 + 5?").tolist() + prompts.response_ids("solver", "Nine.") == expected
 
 
 def test_an_effort_is_refused_where_the_template_takes_none(prompts_under):

@@ -111,7 +111,9 @@ def their_ids(theirs, message, reply=None, **options):
 @given(st.sampled_from(list(TEMPLATES)), st.sampled_from(["{query}", " Say {query}\n", "{query}{query}"]), ordinary)
 def test_a_prompt_of_ordinary_text_has_the_ids_of_transformers(opened, kind, template, wording, text):
     ours, theirs = opened(kind, template)
-    assert prompts_of(ours, wording).build("solver", query=text) == their_ids(theirs, wording.format(query=text))
+    assert prompts_of(ours, wording).build("solver", query=text).tolist() == their_ids(
+        theirs, wording.format(query=text)
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -120,7 +122,7 @@ def test_a_prompt_of_ordinary_text_has_the_ids_of_transformers(opened, kind, tem
 def test_a_field_never_becomes_a_control_token_and_keeps_its_text(opened, kind, template, text):
     ours, theirs = opened(kind, template)
     controls = theirs.convert_tokens_to_ids(SPECIAL + MARKUP)
-    ids, harmless = prompts_of(ours, "({query})").build("solver", query=text), their_ids(theirs, "(§)")
+    ids, harmless = prompts_of(ours, "({query})").build("solver", query=text).tolist(), their_ids(theirs, "(§)")
     assert [token for token in ids if token in controls] == [token for token in harmless if token in controls]
     spelled, expected = (theirs.backend_tokenizer.decode(each, skip_special_tokens=False) for each in (ids, harmless))
     assert spelled == expected.replace("§", text)
@@ -133,7 +135,7 @@ def test_a_prompt_and_its_response_are_the_turns_that_the_template_renders(opene
     switched_on = [{"enable_thinking": True}] if template == "qwen3" else []
     for options in ({}, {"enable_thinking": False}, *switched_on):
         prompts = prompts_of(ours, thinking=options.get("enable_thinking"))
-        prompt, response = prompts.build("solver", query="Why?"), prompts.response_ids("solver", "the tide")
+        prompt, response = prompts.build("solver", query="Why?").tolist(), prompts.response_ids("solver", "the tide")
         whole = their_ids(theirs, "Why?", "the tide", **options)
         assert response[-1] == ours.turn_end
         assert prompt + response == whole[: len(prompt + response)]
@@ -143,7 +145,7 @@ def test_a_prompt_and_its_response_are_the_turns_that_the_template_renders(opene
 def test_a_plain_response_follows_its_prompt_without_a_space(opened):
     ours, theirs = opened("legacy", "chatml")
     prompts = prompts_of(ours, style="plain")
-    ids = prompts.build("solver", query="Why?") + prompts.response_ids("solver", "tides")
+    ids = prompts.build("solver", query="Why?").tolist() + prompts.response_ids("solver", "tides")
     assert ids == theirs.encode("Why?\n\nResponse:\ntides</s>")
 
 
@@ -171,7 +173,7 @@ def test_a_template_is_told_the_same_date_on_every_day(tmp_path, monkeypatch):
         patch.setenv("TZ", "EAST-13")
         time.tzset()
         tokenizer = Tokenizer(folder)
-        text = tokenizer.decode(prompts_of(tokenizer).build("solver", query="When?"))
+        text = tokenizer.decode(prompts_of(tokenizer).build("solver", query="When?").tolist())
     time.tzset()
     assert text.startswith("\nIt is Friday 26 Jul 2024, 00:00. ")
 
@@ -189,7 +191,9 @@ def test_a_template_is_told_the_same_date_on_every_day(tmp_path, monkeypatch):
 )
 def test_a_template_that_cannot_be_used_matters_only_in_the_chat_style(tmp_path, template, cause):
     tokenizer = Tokenizer(save_tokenizer(tmp_path, template))
-    assert tokenizer.decode(prompts_of(tokenizer, style="plain").build("solver", query="Q")) == "Q\n\nResponse:\n"
+    assert (
+        tokenizer.decode(prompts_of(tokenizer, style="plain").build("solver", query="Q").tolist()) == "Q\n\nResponse:\n"
+    )
     with pytest.raises(UserError, match=f"(?s){cause}.*prompts.style=plain"):
         prompts_of(tokenizer)
 
@@ -201,7 +205,7 @@ def test_a_document_cannot_steer_the_template(tmp_path):
     )
     tokenizer = Tokenizer(save_tokenizer(tmp_path, steered + CHAT_TEMPLATE))
     for text in ("/quiet", "/fail"):
-        prompt = tokenizer.decode(prompts_of(tokenizer).build("solver", query=text))
+        prompt = tokenizer.decode(prompts_of(tokenizer).build("solver", query=text).tolist())
         assert prompt == f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 

@@ -140,7 +140,7 @@ def play(tmp_path_factory):
 
         def script(prompt):
             is_harmony = prompt.startswith("<|start|>")
-            return tokenizer.encode_pieces([Piece(output(prompt))]) if is_harmony else output(prompt)
+            return tokenizer.encode_pieces([Piece(output(prompt))]).tolist() if is_harmony else output(prompt)
 
         sizes = "selfplay.solutions_per_task=2", "selfplay.tasks_per_document=2", "selfplay.replace_repeats=false"
         room = [f"prompts.{role}.max_tokens=200" for role in ("solver", "reviewer")]  # A token is a byte here.
