@@ -14,7 +14,7 @@ _WRAPPING = frozenset(" " + QUOTES + SENTENCE_PUNCTUATION)
 NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)")
 # A space beside a bracket, a separator or an operator is a matter of style, as in (2, 4) or x + 1.
 _SIGN = r"[()\[\]{},;:=<>+*/^×÷-]"
-OPTIONAL_SPACE = re.compile(rf" (?={_SIGN})|(?<={_SIGN}) ")
+OPTIONAL_SPACE = re.compile(rf" (?:(?={_SIGN})|(?<={_SIGN} ))")
 # Python sorts a run of combining marks in quadratic time. Unicode's stream-safe format breaks a run after 30.
 _MANY_MARKS = regex.compile(r"[\p{M}\uff9e\uff9f]{30}")
 _GRAPHEME_JOINER = "\u034f"

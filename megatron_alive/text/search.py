@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import regex
+from numpy.typing import NDArray
 
 Span = tuple[int, int]
 # What Unicode normalisation may change as a whole: a character with its marks, or the parts of a Korean syllable.
-_UNIT = regex.compile(r"(?s).[\p{M}\u1160-\u11ff\uff9e\uff9f]*")
-_WHITE_SPACE = re.compile(r"\s")
-_FURTHER_SPACES = re.compile(r"(?<= ) +")
+# In a `simple` run, of ASCII, Russian or Chinese, each character becomes one, whatever its neighbours are.
+_MARK = r"[\p{M}\u1160-\u11ff\uff9e\uff9f]"
+_UNIT = regex.compile(rf"(?s)(?P<simple>[\x00-\x7f\u0410-\u044f\u4e00-\u9fff]+)(?!{_MARK})|.{_MARK}*")
+_OTHER_WHITE_SPACE = re.compile(r"[^\S ]")
+_FURTHER_SPACE = re.compile(r" (?<=  )")  # A pattern that starts with its literal is found faster.
 _NO_EDGE = -1  # for a place within what one unit became, such as the middle of the ligature ﬁ
 
 
@@ -22,35 +26,40 @@ class Normalised:
 
     text: str
     # For each character of `text`, where in the document a match starts that starts with it, or ends that ends with it.
-    starts: "array[int]"
-    ends: "array[int]"
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
     @classmethod
     def of(cls, document: str, normalise: Callable[[str], str] = str) -> Self:
-        """Makes the copy, and passes each character with its marks through `normalise`."""
+        """Makes the copy, and passes each character with its marks through `normalise`, which may fold its case."""
         pieces = []
         starts, ends = array("q"), array("q")
+        offsets = array("q", np.arange(len(document) + 1, dtype=np.int64).tobytes())
         for unit in _UNIT.finditer(document):
             piece = normalise(unit[0])
             pieces.append(piece)
-            within = [_NO_EDGE] * (len(piece) - 1)
-            starts.extend([unit.start(), *within])
-            ends.extend([*within, unit.end()])
-        return cls(_WHITE_SPACE.sub(" ", "".join(pieces)), starts, ends).without(_FURTHER_SPACES)
+            start, end = unit.span()
+            if unit["simple"]:
+                starts += offsets[start:end]
+                ends += offsets[start + 1 : end + 1]
+            else:
+                within = [_NO_EDGE] * (len(piece) - 1)
+                starts.extend([start, *within])
+                ends.extend([*within, end])
+        text = _OTHER_WHITE_SPACE.sub(" ", "".join(pieces))
+        return cls(text, np.asarray(starts), np.asarray(ends)).without(_FURTHER_SPACE)
 
     def without(self, pattern: re.Pattern[str]) -> Self:
-        """Returns a copy that lacks the pattern's matches."""
-        starts, ends = array("q"), array("q")
-        position = 0
-        for found in pattern.finditer(self.text):
-            starts += self.starts[position : found.start()]
-            ends += self.ends[position : found.start()]
-            position = found.end()
-        return type(self)(pattern.sub("", self.text), starts + self.starts[position:], ends + self.ends[position:])
+        """Returns a copy that lacks the pattern's matches, each of which must be one character."""
+        pieces = pattern.split(self.text)
+        if len(pieces) == 1:
+            return self
+        matches = np.cumsum([len(piece) + 1 for piece in pieces[:-1]]) - 1
+        return type(self)("".join(pieces), np.delete(self.starts, matches), np.delete(self.ends, matches))
 
     def in_document(self, start: int, end: int) -> Span | None:
         """Returns the span of the document that became this span of the copy, if there is one."""
-        span = self.starts[start], self.ends[end - 1]
+        span = int(self.starts[start]), int(self.ends[end - 1])
         return None if _NO_EDGE in span else span
 
     def find(self, wanted: str) -> Iterator[Span]:
