@@ -16,7 +16,8 @@ AHEAD = "ahead"
 
 @dataclass(frozen=True)
 class Batch:
-    samples: list[Sample]
+    # As it ends, `asyncio.run` takes the repr of its result, which for a step's arrays takes seconds.
+    samples: list[Sample] = field(repr=False)
     documents: int = 0  # taken from the corpus
     metrics: dict[str, float | None] = field(default_factory=dict)
     episodes: list[dict[str, Any]] = field(default_factory=list)  # those that are kept, as their lines

@@ -7,8 +7,8 @@ from functools import cache, partial
 from itertools import count
 from typing import Any, Self
 
+import msgspec
 import numpy as np
-import orjson
 
 from megatron_alive.base.errors import RunError, ServersLost, UserError
 from megatron_alive.base.json_files import decode_array
@@ -157,7 +157,6 @@ class Client:
         finally:
             server.in_flight -= 1
             server.slots.release()
-        server.last_answer = time.monotonic()
         return reply
 
     def _lose(self, server: _Server, reason: str) -> None:
@@ -170,6 +169,8 @@ class Client:
         while True:
             await asyncio.sleep(min(1.0, self._timeout / 4))
             for server in self._servers.values():
+                # Its requests may queue behind another client's, so an answer to anyone counts.
+                server.last_answer = max(server.last_answer, self._roster.answered_at.get(server.url, 0.0))
                 if self._roster.is_paused:
                     server.last_answer = time.monotonic()
                 elif server.in_flight and time.monotonic() - server.last_answer > self._timeout:
@@ -199,27 +200,58 @@ class CompletionsClient(Client):
         return min(model["max_model_len"] for model in models if model)
 
 
-def _read_completion(content: bytes, request: Request, url: str) -> Completion:
-    reply = orjson.loads(content)
-    choice = reply["choices"][0]
-    spans = choice.get("weight_versions") or ()
-    names = {span["version"] for span in spans}
-    has_right_weights = not request.versions or (names and names <= request.versions.keys())
-    if choice["finish_reason"] not in ("stop", "length") or not has_right_weights:
-        raise _WrongReply(f"it ended with {choice['finish_reason']!r}, at weight version {names}")
+# What we read of a reply. Most of its bytes repeat each token's log-probability, and msgspec skips those.
+class _Token(msgspec.Struct, gc=False):
+    logprob: float
 
-    ids = np.array(choice["token_ids"], np.int32)
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Token] | None = None
+
+
+class _VersionSpan(msgspec.Struct):
+    version: str
+    start: int
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    weight_versions: list[_VersionSpan] | None = None
+    routed_experts: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens_details: dict[str, Any] | None = None
+
+
+class _Reply(msgspec.Struct):
+    choices: list[_Choice]
+    usage: _Usage
+
+
+def _read_completion(content: bytes, request: Request, url: str) -> Completion:
+    reply = msgspec.json.decode(content, type=_Reply)
+    choice = reply.choices[0]
+    spans = choice.weight_versions or ()
+    names = {span.version for span in spans}
+    has_right_weights = not request.versions or (names and names <= request.versions.keys())
+    if choice.finish_reason not in ("stop", "length") or not has_right_weights:
+        raise _WrongReply(f"it ended with {choice.finish_reason!r}, at weight version {names}")
+
+    ids = np.array(choice.token_ids, np.int32)
     versions = None
     if request.versions:
         versions = np.zeros_like(ids)
         for span in spans:
-            versions[span["start"] :] = request.versions[span["version"]]
-    tokens = choice["logprobs"]["content"] if choice["logprobs"] else ()
-    prompt_details = reply["usage"].get("prompt_tokens_details") or {}
+            versions[span.start :] = request.versions[span.version]
+    tokens = (choice.logprobs and choice.logprobs.content) or ()
+    prompt_details = reply.usage.prompt_tokens_details or {}
     return Completion(
         ids=ids,
-        logprobs=np.array([token["logprob"] for token in tokens], np.float32),
-        cut_off=choice["finish_reason"] == "length",
+        logprobs=np.array([token.logprob for token in tokens], np.float32),
+        cut_off=choice.finish_reason == "length",
         versions=versions,
         routes=_read_routes(choice, len(request.prompt_ids) + len(ids) - 1, url) if request.wants_routes else None,
         server=url,
@@ -227,13 +259,13 @@ def _read_completion(content: bytes, request: Request, url: str) -> Completion:
     )
 
 
-def _read_routes(choice: dict[str, Any], tokens: int, url: str) -> Routes:
-    if not choice.get("routed_experts"):
+def _read_routes(choice: _Choice, tokens: int, url: str) -> Routes:
+    if not choice.routed_experts:
         raise UserError(
             f"actor.replay_routing is sampler, but the server at {url} does not say which experts it chose. "
             "Start `alive serve` with that setting too."
         )
-    routes = decode_array(choice["routed_experts"])
+    routes = decode_array(choice.routed_experts)
     if len(routes) < tokens:
         raise _WrongReply(f"it sent the routes of {len(routes)} tokens, and not of {tokens}")
     return routes[:tokens]  # The engine may have gone on before it heard of a stop text.

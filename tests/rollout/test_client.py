@@ -150,6 +150,26 @@ def test_a_server_that_is_paused_for_its_weights_is_not_taken_to_hang():
     assert asyncio.run(run()) == ([1], {})
 
 
+def test_a_server_that_answers_another_client_is_not_taken_to_hang():
+    async def run():
+        released = asyncio.Event()
+
+        async def holding_long_ones(request):
+            if (await request.json())["sampling_params"]["max_tokens"] > 1:
+                await released.wait()
+            return await answering(1)(request)
+
+        async with serving(holding_long_ones, timeout=2) as (client, roster), Client(roster, 2, 600) as other:
+            waiting = asyncio.create_task(client.generate(request(2)))
+            for _ in range(30):
+                await other.generate(request())
+                await asyncio.sleep(0.1)
+            released.set()
+            return (await waiting).ids.tolist(), roster.lost
+
+    assert asyncio.run(run()) == ([1], {})
+
+
 def test_losing_all_servers_and_a_refused_request_are_told_apart():
     with pytest.raises(ServersLost):
         ask(dying)
