@@ -17,10 +17,9 @@ from megatron_alive.config.variants import resolve
 from megatron_alive.driver.preflight import settled
 from megatron_alive.launch.cluster import Cluster
 from megatron_alive.models.architecture import Architecture
-from megatron_alive.plan.disk import DTYPE_BYTES
 from megatron_alive.plan.estimate import make_plan
 from megatron_alive.plan.gpus import DEFAULT_GPU
-from megatron_alive.plan.memory import parameter_counts
+from megatron_alive.plan.memory import served_bytes
 from megatron_alive.plan.search import LAYOUT_KEYS, as_settings, best_layout, held_values
 from megatron_alive.plan.shipped_models import planned_model
 from megatron_alive.process.machine import gpu_name, visible_gpus
@@ -147,8 +146,13 @@ def _fitting_tensor(config: Config, models: list[Architecture], slots: int) -> i
     """Returns the fewest GPUs of a server that leave room for a cache, or else the most that the models can use."""
     assert config.plan.gpu
     memory = find_card(config.plan.gpu).bytes * (config.rollout.memory_share or OWN_SERVER_MEMORY)
-    weights = max(parameter_counts(model).total for model in models) * DTYPE_BYTES[config.model.dtype]
-    sizes = [size for size in range(1, slots + 1) if not any(any(server_problems(size, model)) for model in models)]
+    weights = max(served_bytes(model, config.model.dtype, config.rollout.quantization).total for model in models)
+    # If no size suits them, a later check says why.
+    sizes = [
+        size
+        for size in range(1, slots + 1)
+        if not any(any(server_problems(size, model, config.rollout)) for model in models)
+    ] or [1]
     if weights / sizes[-1] > memory:
         warn(
             f"The weights take {weights / 1e9:,.0f} GB, but a server on {sizes[-1]} × {config.plan.gpu} has an "

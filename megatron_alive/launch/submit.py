@@ -102,13 +102,12 @@ def _processes(submission: Submission, node: int) -> str:
 def _price(submission: Submission) -> list[str]:
     """Returns what the work that is left will cost, and what that estimate rests on."""
     config = submission.config
-    gpus = None if submission.cluster.is_local or config.plan.exclusive else submission.placement.held_slots
     try:
         if submission.kind == "evaluation":
             each = (with_values(config, {"model.path": name, "rollout.urls": []}) for name in served_weights(config))
-            prices = [evaluation_price(own, gpus=gpus) for own in each]
+            prices = [evaluation_price(own) for own in each]
         else:
-            prices = [run_price(config, after_step=RunFolder(config.run.dir).saved_step(), gpus=gpus)]
+            prices = [run_price(config, after_step=RunFolder(config.run.dir).saved_step())]
     except UserError:
         return ["The price is not estimated, since the model is out of reach here."]
     if not prices:  # A running server answers.

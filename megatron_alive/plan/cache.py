@@ -19,14 +19,14 @@ HELD_STATES = 2
 class CacheLayout:
     """Sizes are in bytes, for all the layers of a kind together."""
 
-    block_tokens: int  # the unit in which the cache is allocated, and in which prompts share it
+    block_tokens: int  # the unit in which the cache is allocated
     full_token: int  # one token's keys and values in the layers of full attention
     window_token: int
     window: int
     state: int  # each delta net's takes a whole block
 
-    def shared_tokens(self, prefix: int) -> int:
-        """Returns how much of a common prefix is computed and held only once."""
+    def in_whole_blocks(self, prefix: int) -> int:
+        """Returns how much of a common prefix is held only once. Each sequence has its own copy of the rest."""
         return prefix - prefix % self.block_tokens
 
     def held(self, tokens: float, shared_tokens: int = 0) -> int:

@@ -174,7 +174,7 @@ def _trainer_remedies(run: PlannedRun) -> Iterator[str]:
 def _server_remedies(run: PlannedRun) -> Iterator[str]:
     sharing = run.placement.sharing
     larger = range(run.rollout.tensor + 1, run.hardware.gpus_per_node + 1)
-    if any(not any(server_problems(tensor, run.trainer.architecture)) for tensor in larger):
+    if any(not any(server_problems(tensor, run.trainer.architecture, run.rollout)) for tensor in larger):
         yield "raise rollout.tensor"
     if sharing.server_memory < (COLOCATED_SERVER_MEMORY / len(run.models) if sharing.colocated else OWN_SERVER_MEMORY):
         yield "raise rollout.memory_share"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from megatron_alive.actor.messages import Recomputation
 from megatron_alive.config.layout import stage_ranges
 from megatron_alive.config.schema import ParallelConfig
+from megatron_alive.config.serving import FP8_BLOCK
 from megatron_alive.models.adapters import Lora, adapter_weights
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.models.table import (
@@ -22,7 +23,7 @@ from megatron_alive.models.table import (
 )
 from megatron_alive.models.weight_files import SHARD_BYTES
 from megatron_alive.plan.activations import activation_bytes
-from megatron_alive.plan.disk import FLOAT32_BYTES
+from megatron_alive.plan.disk import DTYPE_BYTES, FLOAT32_BYTES
 from megatron_alive.plan.run import PlannedRun, TrainerSetup
 
 # CUDA's context, NCCL's buffers, and what the allocator holds unused.
@@ -77,6 +78,12 @@ class Elements:
 class ParameterCounts:
     total: int
     active: int  # for one token
+    in_experts: int
+
+
+@dataclass(frozen=True)
+class ServedBytes:
+    total: int
     in_experts: int
 
 
@@ -159,7 +166,29 @@ def rank_memory(trainer: TrainerSetup, stage: int, recomputation: Recomputation)
 
 def server_weights(run: PlannedRun) -> int:
     """Returns the bytes of the weights on each of a server's GPUs."""
-    return run.trainer.dtype_bytes * parameter_counts(run.trainer.architecture).total // run.rollout.tensor
+    served = served_bytes(run.trainer.architecture, run.trainer.actor.dtype, run.rollout.quantization)
+    return served.total // run.rollout.tensor
+
+
+@cache
+def served_bytes(architecture: Architecture, dtype: str, quantization: str) -> ServedBytes:
+    """Returns the size of a whole model in a server. FP8 has a byte for each element, and a scale for each block."""
+    total = DTYPE_BYTES[dtype] * parameter_counts(architecture).total
+    in_experts = DTYPE_BYTES[dtype] * parameter_counts(architecture).in_experts
+    if quantization != "fp8":
+        return ServedBytes(total, in_experts)
+    for layer, copies in distinct_layers(architecture, range(architecture.layers)):
+        for weight in filter(_is_quantised, layer):
+            blocks = math.prod(math.ceil(side / FP8_BLOCK) for side in weight.shape)
+            saved = copies * ((DTYPE_BYTES[dtype] - 1) * weight.size - FLOAT32_BYTES * blocks)
+            total -= saved
+            in_experts -= saved if weight.is_expert else 0
+    return ServedBytes(total, in_experts)
+
+
+def _is_quantised(weight: Weight) -> bool:
+    """Of a layer's weights, all matrices are but the router and the shared expert's gate."""
+    return len(weight.shape) == 2 and not (weight.is_router or weight.key.endswith(".gate_weight"))
 
 
 @cache

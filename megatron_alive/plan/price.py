@@ -72,18 +72,18 @@ class Price:
         return "; ".join([time, f"{size(self.disk_bytes)} of disk", *uses])
 
 
-def run_price(config: Config, *, after_step: int = 0, last_step: int | None = None, gpus: int | None = None) -> Price:
-    """Returns the price of a job that takes the steps after one and up to another, and holds so many GPUs."""
+def run_price(config: Config, *, after_step: int = 0, last_step: int | None = None) -> Price:
+    """Returns the price of a job that takes the steps after one and up to another."""
     if last_step is not None:
         config = config.model_copy(update={"run": config.run.model_copy(update={"steps": last_step})})
     run = checked_run(config)
     recomputed = planned_recomputation(run)
     stages = [rank_memory(run.trainer, stage, recomputed[stage]) for stage in fullest_stages(run.trainer)]
     usage = fit.usage_of(run, stages, max(stage.gpu for stage in stages))
-    return planned_price(run, usage.offloaded, after_step=after_step, gpus=gpus)
+    return planned_price(run, usage.offloaded, after_step=after_step)
 
 
-def planned_price(run: PlannedRun, offloaded_bytes: int, *, after_step: int = 0, gpus: int | None = None) -> Price:
+def planned_price(run: PlannedRun, offloaded_bytes: int, *, after_step: int = 0) -> Price:
     """A colocated rank moves `offloaded_bytes` to the host and back in each step."""
     recomputed, workload = planned_recomputation(run), run.workloads[End.MIDDLE]
     seconds, waiting = {}, []
@@ -98,16 +98,16 @@ def planned_price(run: PlannedRun, offloaded_bytes: int, *, after_step: int = 0,
     disk_bytes = TEXT_BYTES * teacher.prompt_tokens if only_generates else run.disk.total
     basis = [
         *run.lengths.basis(run.models[0].path, _writers(workload, after_step), workload.phases.has_teacher),
-        *_benchmark_basis(run.config, workload),
+        *_server_basis(run),
     ]
     for name, use in (("teacher", teacher), ("constructor", constructor)):
         if 0 < (most := getattr(run.config, name).max_total_tokens) < use.prompt_tokens + use.output_tokens:
             basis.append(f"{name}.max_total_tokens ({most:,}) would stop the run before its end.")
-    price = _price(seconds, waiting, run.charged_gpus if gpus is None else gpus)
+    price = _price(seconds, waiting, run.charged_gpus)
     return replace(price, disk_bytes=disk_bytes, teacher=teacher, constructor=constructor, basis=tuple(basis))
 
 
-def evaluation_price(config: Config, *, gpus: int | None = None) -> Price:
+def evaluation_price(config: Config) -> Price:
     """Returns the price of `alive eval` for one model of the size of `model.path`."""
     if not names_heldout(config.eval):
         config = config.model_copy(update={"eval": config.eval.model_copy(update={"heldout_documents": 0})})
@@ -118,8 +118,8 @@ def evaluation_price(config: Config, *, gpus: int | None = None) -> Price:
         end: FACTORS[end] * (START_SECONDS + roofline.evaluation_seconds(replace(run, workload=own)))
         for end, own in run.workloads.items()
     }
-    price = _price(seconds, [0.0], run.charged_gpus if gpus is None else gpus)
-    return replace(price, disk_bytes=answer_bytes(run.workload), basis=tuple(_benchmark_basis(config, run.workload)))
+    price = _price(seconds, [0.0], run.charged_gpus)
+    return replace(price, disk_bytes=answer_bytes(run.workload), basis=tuple(_server_basis(run)))
 
 
 def total_price(prices: Iterable[Price]) -> Price:
@@ -147,12 +147,15 @@ def run_seconds(
 ) -> tuple[float, float]:
     """Returns a job's length at this multiple of the model, and the part of it that waiting for an API adds.
 
-    A measured rate takes the place of its part of the model.
+    A measured rate takes the place of its part of the model. A save and an evaluation go on beside the next step's
+    generation, which the last of each does not have.
     """
     workload, rates = run.workload, run.hardware
     if after_step >= workload.steps:
         return 0.0, 0.0
+    steps, save = workload.steps - after_step, factor * run.disk.one_checkpoint / SAVE_RATE
     seconds = waiting = 0.0
+    added_by_save = added_by_evaluation = 0.0  # on average over the steps
     for step, count in workload.steps_after(after_step):
         own = replace(run, workload=replace(workload, step=step))
         modelled = roofline.step_seconds(own, roofline.update_seconds(own, recomputed), offloaded_bytes)
@@ -165,13 +168,18 @@ def run_seconds(
         work = roofline.work_seconds(own, _with_waiting(own, generation, handing_over), update)
         seconds += count * (work + handing_over)
         waiting += count * (work - roofline.work_seconds(own, generation, update))
+        added_by_save += count / steps * max(0.0, save - (work - update))  # The trainer saves while it would wait.
+        added_by_evaluation += count / steps * factor * roofline.added_by_evaluation(run, modelled.generation)
 
     evaluation = factor * roofline.evaluation_seconds(run)
     if rate := rates.sampled_tokens_per_second:
-        evaluation = sum(answers.outputs * answers.mean_tokens for answers in workload.evaluation) / rate
-    seconds += workload.evaluations(workload.steps, after_step) * evaluation
-    saving = _saves(run, workload.steps - after_step, seconds) * run.disk.one_checkpoint / SAVE_RATE
-    return seconds + factor * (START_SECONDS + saving), waiting
+        tokens = sum(answers.outputs * answers.mean_tokens for answers in workload.evaluation)
+        evaluation = added_by_evaluation = tokens / rate
+    if evaluations := workload.evaluations(workload.steps, after_step):
+        seconds += (evaluations - 1) * added_by_evaluation + evaluation
+    if saves := _saves(run, steps, seconds):
+        seconds += (saves - 1) * added_by_save + save
+    return seconds + factor * START_SECONDS, waiting
 
 
 def _with_waiting(run: PlannedRun, generation: float, handing_over: float) -> float:
@@ -195,7 +203,7 @@ def _saves(run: PlannedRun, steps: int, seconds: float) -> float:
         return 0
     by_steps = math.ceil(steps / checkpoint.every) if checkpoint.every else 0
     by_time = seconds / 60 / checkpoint.minutes if checkpoint.minutes else 0
-    return min(steps, max(by_steps, by_time))
+    return min(steps, max(checkpoint.enabled, by_steps, by_time))
 
 
 def _price(seconds: dict[End, float], waiting: Sequence[float], gpus: int) -> Price:
@@ -225,8 +233,12 @@ def _writers(workload: Workload, after_step: int) -> set[str]:
     }
 
 
-def _benchmark_basis(config: Config, workload: Workload) -> Iterator[str]:
-    names = resolve(config).benchmarks
+def _server_basis(run: PlannedRun) -> Iterator[str]:
+    config, workload, names = run.config, run.workload, resolve(run.config).benchmarks
+    if run.speculative_tokens:
+        stated = run.hardware.accepted_share is not None
+        source = "by plan.accepted_share" if stated else "so speculating only costs time. Set plan.accepted_share"
+        yield f"Of the generated tokens, {run.accepted_share:.0%} are taken to be accepted guesses, {source}."
     if names and workload.evaluation and not config.plan.response_share:
         yield f"A benchmark's answers are guessed, at {GUESSED_SHARE[End.LOW]:.0%} to all of eval.max_tokens."
     if not config.eval.limit and (own := [name for name in names if name not in BENCHMARK_SIZES]):

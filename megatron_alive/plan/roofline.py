@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from megatron_alive.actor.arithmetic import token_products
 from megatron_alive.actor.messages import Recomputation
+from megatron_alive.config.serving import has_whole_experts
 from megatron_alive.plan.disk import FLOAT32_BYTES
 from megatron_alive.plan.fit import cache_bytes, servers_have_room
-from megatron_alive.plan.memory import fullest_stages, parameter_counts, server_weights, stage_elements
+from megatron_alive.plan.memory import EXPERT_IMBALANCE, fullest_stages, parameter_counts, served_bytes, stage_elements
 from megatron_alive.plan.run import PlannedRun
 from megatron_alive.plan.workload import Generations
 
@@ -39,7 +40,7 @@ class StepSeconds:
     publish: float
     total: float
     switch: float = 0.0  # between a colocated trainer's turn and the servers'
-    evaluation: float = 0.0  # of one evaluation, which only some steps have, and `total` leaves out
+    evaluation: float = 0.0  # of one evaluation alone, which only some steps have, and `total` leaves out
 
 
 def step_seconds(run: PlannedRun, update: float, offloaded_bytes: int) -> StepSeconds:
@@ -69,6 +70,13 @@ def work_seconds(run: PlannedRun, generation: float, update: float) -> float:
 def evaluation_seconds(run: PlannedRun) -> float:
     """The sets are answered one after another, each by all the servers."""
     return sum(_role_seconds(run, answers, 1 / _servers(run, "solver")) for answers in run.workload.evaluation)
+
+
+def added_by_evaluation(run: PlannedRun, generation: float) -> float:
+    """Returns how much longer the servers take if an evaluation's answers join the batches of a step's generation."""
+    share = 1 / _servers(run, "solver")
+    in_full_batches = sum(_role_seconds(run, answers, share, has_company=True) for answers in run.workload.evaluation)
+    return max(in_full_batches, evaluation_seconds(run) - generation)
 
 
 def update_seconds(run: PlannedRun, recomputed: Sequence[Recomputation]) -> float:
@@ -150,45 +158,74 @@ def _servers(run: PlannedRun, role: str) -> int:
     return max(1, model.servers + len(model.given_urls))
 
 
-def _role_seconds(run: PlannedRun, role: Generations, records: float) -> float:
-    """Returns a server's time for one role of so many records: its prompts, and then a step for each longest token."""
+def computed_prompt_tokens(run: PlannedRun, role: Generations) -> int:
+    """Returns what the servers compute of one record's prompts. With the sampler's routes they share only blocks."""
+    shared = role.prefix_tokens
+    if run.config.actor.replays_sampler_routes(run.trainer.architecture.experts):
+        shared = run.cache.in_whole_blocks(shared)
+    return role.prefixes * shared + role.outputs * (role.prefix_tokens - shared + role.own_prompt_tokens)
+
+
+def _role_seconds(run: PlannedRun, role: Generations, records: float, has_company: bool = False) -> float:
+    """Returns a server's time for one role of so many records: its prompts, and then a step for each longest token.
+
+    If other requests fill its batches, it returns only these outputs' share of the time.
+    """
     outputs = records * role.outputs
-    shared = run.cache.shared_tokens(role.prefix_tokens)
-    own_prompt = role.prefix_tokens - shared + role.own_prompt_tokens
-    prompt_tokens = records * role.prefixes * shared + outputs * own_prompt
     longest = role.length.longest
     unfinished = max(1.0, outputs * role.mean_tokens / longest)  # on average over those steps
-    context = shared + own_prompt + role.mean_tokens / 2
-    batch = min(unfinished, run.rollout.max_requests)
+    context = role.prefix_tokens + role.own_prompt_tokens + role.mean_tokens / 2
+    batch: float = run.rollout.max_requests if has_company else min(unfinished, run.rollout.max_requests)
     # A prefix is cached once, but attention reads it for each sequence. A server without room is timed as if it had.
     if (cache := cache_bytes(run)) and servers_have_room(run):
-        held = run.cache.held(context, shared) + shared * run.cache.full_token * role.prefixes / role.outputs
+        shared = run.cache.in_whole_blocks(role.prefix_tokens)
+        prefix = shared * run.cache.full_token + run.cache.state  # A delta net's state is kept where prompts part.
+        held = run.cache.held(context, shared) + prefix * role.prefixes / role.outputs
         batch = min(batch, max(1.0, cache / held))
     steps = longest * unfinished / batch  # Those that find no room wait for the others.
-    return _forward_seconds(run, prompt_tokens) + steps * decoding_seconds(run, batch, context)
+    prefill = _forward_seconds(run, records * computed_prompt_tokens(run, role))
+    return prefill + steps * decoding_seconds(run, batch, context)
 
 
 def decoding_seconds(run: PlannedRun, batch: float, context: float) -> float:
-    """Returns the time in which each of `batch` sequences of `context` tokens gets one more."""
+    """Returns the time in which each of `batch` sequences of `context` tokens gets one more.
+
+    A pass that speculates computes every guess, and reads the cache once. Each accepted guess saves a pass.
+    """
     attention = batch * run.cache.moved(context) / (DECODING_EFFICIENCY * run.speeds.memory)
     layer = LAYER_SECONDS + (ALL_REDUCE_SECONDS if run.rollout.tensor > 1 else 0)
-    latency = run.trainer.architecture.layers * layer + batch * SEQUENCE_SECONDS
-    return _forward_seconds(run, batch) + attention + latency
+    products = _forward_seconds(run, batch * (1 + run.speculative_tokens))
+    one_pass = products + attention + run.trainer.architecture.layers * layer
+    return (1 - run.accepted_share) * one_pass + batch * SEQUENCE_SECONDS
 
 
 def _forward_seconds(run: PlannedRun, tokens: float) -> float:
-    """Returns the time of a server's products for so many tokens at once, with every layer's two all-reduces."""
+    """Returns the time of a server's products for so many tokens at once, with every layer's two all-reduces.
+
+    FP8 is taken to save only bytes, since its products' speed depends on the card and the kernel.
+    """
     architecture, speeds, tensor = run.trainer.architecture, run.speeds, run.rollout.tensor
     counts = parameter_counts(architecture)
-    weights = float(server_weights(run))
-    if architecture.experts:  # Only the experts that some token chose are read.
-        unchosen = (1 - architecture.active_experts / architecture.experts) ** tokens
-        weights *= 1 - unchosen * counts.in_experts / counts.total
-    arithmetic = 2 * counts.active * tokens / tensor / speeds.products_in(run.trainer.actor.dtype)
+    served = served_bytes(architecture, run.trainer.actor.dtype, run.rollout.quantization)
+    weights, products = served.total / tensor, counts.active / tensor
+    if experts := architecture.experts:  # Only the experts that some token chose are read.
+        active_share = architecture.active_experts / experts
+        read = 1 - (1 - active_share) ** tokens
+        if tensor > 1 and has_whole_experts(tensor, architecture, run.rollout):  # All wait for the busiest GPU.
+            read = _largest_share(read, experts // tensor, tensor)
+            products += (EXPERT_IMBALANCE - 1) * active_share * counts.in_experts / tensor
+        weights -= (1 - read) * served.in_experts / tensor
+    arithmetic = 2 * products * tokens / speeds.products_in(run.trainer.actor.dtype)
     sent = 2 * tokens * architecture.hidden_size * run.trainer.dtype_bytes * (tensor - 1) / tensor
     return (
         max(arithmetic, weights / (DECODING_EFFICIENCY * speeds.memory)) + 2 * architecture.layers * sent / speeds.link
     )
+
+
+def _largest_share(chance: float, experts: int, gpus: int) -> float:
+    """Returns about the largest share of its own experts that any GPU reads, if each is chosen by this chance."""
+    deviation = math.sqrt(chance * (1 - chance) / experts)
+    return min(1.0, chance + deviation * math.sqrt(2 * math.log(gpus)))
 
 
 def _sync_seconds(run: PlannedRun) -> float:

@@ -13,6 +13,7 @@ from megatron_alive.base.errors import UserError, collecting
 from megatron_alive.config.gpus import find_card
 from megatron_alive.config.layout import architecture_problems, stage_layers, stage_ranges
 from megatron_alive.config.schema import Config, PlanConfig, RolloutConfig
+from megatron_alive.config.serving import speculation
 from megatron_alive.config.variants import RunModel, resolve
 from megatron_alive.models.architecture import Architecture
 from megatron_alive.plan.cache import CacheLayout, cache_layout
@@ -87,6 +88,15 @@ class PlannedRun:
         return cache_layout(self.trainer.architecture, self.rollout.tensor, self.trainer.dtype_bytes)
 
     @property
+    def speculative_tokens(self) -> int:
+        return int(speculation(self.rollout).get("num_speculative_tokens", 0))
+
+    @property
+    def accepted_share(self) -> float:
+        """Returns the share of generated tokens that are accepted guesses. Each pass also samples one of its own."""
+        return min(self.hardware.accepted_share or 0.0, self.speculative_tokens / (self.speculative_tokens + 1))
+
+    @property
     def gpus(self) -> int:
         """Returns how many GPUs the run takes from the first on, with any that it leaves unused in between."""
         slots = self.hardware.gpus_per_node
@@ -123,7 +133,8 @@ def checked_run(config: Config, known_problems: Sequence[str] = ()) -> PlannedRu
         if config.model.path:
             architecture, carried_bytes = planned_model(config.model.path)
             server_tensor = config.rollout.tensor if config.generates else None
-            problems += architecture_problems(config.parallel, config.lora.adapters, server_tensor, architecture)
+            lora = config.lora.adapters
+            problems += architecture_problems(config.parallel, lora, server_tensor, architecture, config.rollout)
             if not config.run.replay:
                 prompts, document_tokens = config.prompts, config.data.max_tokens
                 longest = longest_sequences(prompts, document_tokens, rough_template_tokens(prompts))

@@ -181,8 +181,8 @@ class _LayoutSearch:
         self._starts_servers = any(model.servers for model in run.models)
         self._server_sizes = [run.rollout.tensor]
         if self._starts_servers and not any(model.given_urls for model in run.models):
-            sizes = self._choices("rollout.tensor", range(1, self._slots + 1))
-            self._server_sizes = [size for size in sizes if not any(server_problems(size, run.trainer.architecture))]
+            sizes, architecture = self._choices("rollout.tensor", range(1, self._slots + 1)), run.trainer.architecture
+            self._server_sizes = [size for size in sizes if not any(server_problems(size, architecture, run.rollout))]
         self._trainers_by_ranks: dict[int, list[_Trainer]] = {}
 
     def _choices(self, key: str, values: Iterable[Any]) -> list[Any]:
@@ -345,6 +345,8 @@ class _LayoutSearch:
         if self._starts_servers:
             keys = "servers", "tensor", "colocate", "memory_share"
             values |= {f"rollout.{key}": getattr(run.rollout, key) for key in keys}
+        elif run.models[0].given_urls:  # Running servers cannot take turns, which a recipe may ask for.
+            values["rollout.colocate"] = False
         if len(run.models) > 1 and run.models[-1].servers:
             values["constructor.servers"] = run.models[-1].servers
         if run.rollout.transport != self._run.rollout.transport:

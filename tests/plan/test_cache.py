@@ -43,17 +43,14 @@ def test_a_window_holds_and_reads_only_its_keys_but_a_prompt_needs_room_for_all(
     assert layout.held_as_prompt(4096) == 24 * 4096 * token
 
 
-def test_every_output_computes_again_what_its_query_has_beyond_whole_blocks(monkeypatch):
-    run = planned_run(load_config("qwen3.5-35b-a3b-base", "rollout.tensor=2"), SHIPPED_MODELS[HYBRID])
-    monkeypatch.setattr(roofline, "_forward_seconds", lambda _run, tokens: tokens)
-    monkeypatch.setattr(roofline, "decoding_seconds", lambda *_: 0)
-
-    def prompt_tokens(query):
-        return roofline._role_seconds(
-            run, replace(run.workload.step.solutions, prefixes=1, outputs=16, prefix_tokens=query), 1
-        )
-
-    assert [prompt_tokens(query) for query in (1000, 1088, 1500)] == [16 * 1000, 1088, 1088 + 16 * 412]
+@pytest.mark.parametrize(
+    ("routing", "computed"), [("false", [1000, 1088, 1500]), ("sampler", [16 * 1000, 1088, 1088 + 16 * 412])]
+)
+def test_a_query_is_computed_once_but_with_the_samplers_routes_only_its_whole_blocks(routing, computed):
+    config = load_config("qwen3.5-35b-a3b-base", "rollout.tensor=2", f"actor.replay_routing={routing}")
+    run = planned_run(config, SHIPPED_MODELS[HYBRID])
+    tasks = [replace(run.workload.step.solutions, prefixes=1, outputs=16, prefix_tokens=n) for n in (1000, 1088, 1500)]
+    assert [roofline.computed_prompt_tokens(run, task) for task in tasks] == computed
 
 
 def test_a_server_with_delta_nets_needs_a_block_for_each_request(plan):

@@ -39,12 +39,12 @@ class Projection:
 def project(config: Config, rehearsed: Phases, metrics: Lines, save_seconds: float) -> Projection:
     """Gives each of the real run's steps the time of the rehearsal's steps of its kind."""
     # The first step and the resumed one include compiling, so they count only for a kind that has no other.
-    warm = metrics[1:-1]
+    warm, lags = metrics[1:-1], config.rollout.max_staleness > 0
     measured: dict[Kind, list[float]] = {}
     for step in metrics:
         kind = _kind(rehearsed, step["step"])
         if step in warm or kind not in (_kind(rehearsed, own["step"]) for own in warm):
-            measured.setdefault(kind, []).append(_steady_seconds(step, lags=config.rollout.max_staleness > 0))
+            measured.setdefault(kind, []).append(_steady_seconds(step, lags))
     phases, workload, steps = resolve(config).phases, run_workload(config), _steps(config.run, metrics)
     seconds = {True: 0.0, False: 0.0}  # by whether they are the warm-up's
     for kind, count in Counter(_kind(phases, step) for step in range(1, steps + 1)).items():
@@ -60,7 +60,7 @@ def project(config: Config, rehearsed: Phases, metrics: Lines, save_seconds: flo
         selfplay_steps=steps - in_warmup,
         warmup=seconds[True] / 3600,
         selfplay=seconds[False] / 3600,
-        saves=max(saves_by_steps, saves_by_time) * save_seconds / 3600,
+        saves=_saving_seconds(max(saves_by_steps, saves_by_time), save_seconds, metrics, lags) / 3600,
         evaluations=workload.evaluations(steps) * _evaluation_seconds(workload, metrics[-1]) / 3600,
     )
 
@@ -74,6 +74,13 @@ def _steady_seconds(step: dict[str, Any], lags: bool) -> float:
     if lags and "seconds/selfplay" in step:
         return float(max(step["seconds/selfplay"], step["seconds/update"]) + step["seconds/publish"])
     return float(step["seconds/step"])
+
+
+def _saving_seconds(saves: float, seconds: float, metrics: Lines, lags: bool) -> float:
+    """Every save but the last goes on while the trainer would wait for the servers."""
+    generation = min(step.get("seconds/selfplay", 0.0) for step in metrics)
+    idle = max(0.0, generation - max(step.get("seconds/update", 0.0) for step in metrics)) if lags else generation
+    return float((saves - 1) * max(0.0, seconds - idle) + seconds) if saves else 0.0
 
 
 def _steps(run: RunConfig, metrics: Lines) -> int:

@@ -184,7 +184,7 @@ def trace_rank(run: PlannedRun, stage: int, tokens: int, engine: Path | None) ->
         vars(trainer)["run_rows"] = charging(row_costs, trainer.run_rows)
         if sum_gradients := trainer.gpt.config.finalize_model_grads_func:
             trainer.gpt.config.finalize_model_grads_func = charging(update_costs, sum_gradients)
-        importance_weights = settings.objective.importance_weights or run.placement.sharing.overlapped
+        importance_weights = run.config.always_weighs_importance or run.placement.sharing.overlapped
         update = Update([row] * rows, rows * len(row.tokens), importance_weights, compared_rows=rows)
         step = charging(update_costs, trainer.step)
         step([update], settings.optimizer.lr)
