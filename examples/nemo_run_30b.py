@@ -1,8 +1,8 @@
-"""Qwen3-30B-A3B with GSPO on four nodes of eight 80 GB GPUs: two train and two generate.
+"""Qwen3-30B-A3B with GSPO on four nodes of eight 80 GB GPUs, which train and generate in turns.
 
 Fill in the executor. Then, on a login node:
 
-    alive prepare qwen3-30b-a3b-base-80gb data.path=/shared/corpus.jsonl
+    alive prepare qwen3-30b-a3b-base data.path=/shared/corpus.jsonl
     alive nemo-run examples/nemo_run_30b.py data.path=/shared/corpus.jsonl run.dir=/shared/runs/30b
 """
 
@@ -27,5 +27,5 @@ executor = run.SlurmExecutor(
 )
 
 with run.Experiment("alive-30b") as experiment:
-    add_training(experiment, executor, "qwen3-30b-a3b-base-80gb", *sys.argv[1:])
+    add_training(experiment, executor, "qwen3-30b-a3b-base", *sys.argv[1:])
     experiment.run(detach=True)

@@ -1,6 +1,7 @@
-# Qwen3-8B on one machine with eight 80 GB GPUs: four for the actor and four for rollouts.
+# Qwen3-8B on one machine with eight 80 GB GPUs, which train and generate in turns.
+# The host needs an estimated 200 GB, since the optimizer waits there in between.
 inherits: qwen3-8b
-parallel: {data: 2}
-rollout: {servers: 4, tensor: 1}
+parallel: {data: 4}
+rollout: {servers: 4, tensor: 2}
 run:
   dir: runs/8x80gb

@@ -1,6 +1,7 @@
 # Qwen3-30B-A3B-Base on 32 GPUs of 80 GB: 16 train while 16 generate, up to two steps ahead.
 # Unlike in the paper, the rollouts are then up to two steps old. Importance weights correct for that.
-inherits: qwen3-30b-a3b-base-80gb
-rollout: {max_staleness: 2, servers: 4, tensor: 4}
+inherits: qwen3-30b-a3b-base-separate
+rollout:
+  max_staleness: 2
 run:
   dir: runs/qwen3-30b-a3b-base-lagging

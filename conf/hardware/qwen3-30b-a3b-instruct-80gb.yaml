@@ -1,2 +1,2 @@
-# Qwen3-30B-A3B-Instruct on 32 GPUs of 80 GB.
-inherits: [qwen3-30b-a3b-instruct, 30b-on-80gb]
+# The same as qwen3-30b-a3b-instruct, which fits GPUs of 80 GB.
+inherits: qwen3-30b-a3b-instruct

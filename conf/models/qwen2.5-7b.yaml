@@ -1,4 +1,4 @@
-# Qwen2.5-7B with GRPO, on 32 GPUs of 80 GB or more.
+# Qwen2.5-7B with GRPO, on 32 GPUs of 80 GB or more, which train and generate in turns.
 inherits: qwen3-8b
 model:
   path: Qwen/Qwen2.5-7B

@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B-Instruct with GSPO, on 32 GPUs of 96 GB.
+# Qwen3-30B-A3B-Instruct with GSPO, on 32 GPUs of 80 GB or more, which train and generate in turns.
 # It reasons at greater length, so solutions get more tokens.
 inherits: 30b-moe
 model:

@@ -1,3 +1,3 @@
-# Lays a small MoE out on one node with eight GPUs: four for the actor and four for rollouts.
-parallel: {data: 4, expert: 4}
-rollout: {servers: 4}
+# Lays a small MoE out on one node with eight GPUs, which train and generate in turns.
+parallel: {data: 8, expert: 4}
+rollout: {colocate: true, servers: 8}

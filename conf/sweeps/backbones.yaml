@@ -10,4 +10,4 @@ settings:
 backbones:
   qwen3-4b: {inherits: [qwen3-4b, paper]}
   qwen3-8b: {inherits: [qwen3-8b, paper]}
-  qwen3-30b-a3b: {inherits: [qwen3-30b-a3b-base-80gb, paper]}
+  qwen3-30b-a3b: {inherits: [qwen3-30b-a3b-base, paper]}

@@ -13,8 +13,8 @@ settings:
   data: {preset: wikipedia}
   prompts: {style: plain}
   objective: {algorithm: gspo, updates_per_step: 4}
-  parallel: {data: 4, expert: 4}
-  rollout: {servers: 4}
+  parallel: {data: 8, expert: 4}
+  rollout: {colocate: true, servers: 8}
   eval: {heldout_documents: 512, benchmarks: [gsm8k, mmlu-pro], limit: 500, every: 128}
 backbones:
   dense: {settings: {parallel: {expert: 1}}}

@@ -10,7 +10,7 @@ settings:
 backbones:
   qwen3-4b: {label: Qwen3-4B-Base, inherits: qwen3-4b}
   qwen3-8b: {label: Qwen3-8B-Base, inherits: qwen3-8b}
-  qwen3-30b-a3b: {label: Qwen3-30B-A3B-Base, inherits: qwen3-30b-a3b-base-80gb}
+  qwen3-30b-a3b: {label: Qwen3-30B-A3B-Base, inherits: qwen3-30b-a3b-base}
 rows:
   random-masking: {label: Rand., inherits: random-masking}
   r-zero:

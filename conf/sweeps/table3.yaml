@@ -8,7 +8,7 @@ settings:
   teacher: {model: moonshotai/Kimi-K2-Instruct}    # the paper's; teacher.url is yours to give
   eval: {stop_on_decline: false}                   # A row that makes the model worse is a result too.
 backbones:
-  qwen3-30b-a3b: {label: Qwen3-30B-A3B-Instruct, inherits: qwen3-30b-a3b-instruct-80gb}
+  qwen3-30b-a3b: {label: Qwen3-30B-A3B-Instruct, inherits: qwen3-30b-a3b-instruct}
 rows:
   sft: {label: SFT, inherits: sft}
   grpo:

@@ -37,7 +37,7 @@ SMALLER = {
         "rollout.tensor=1",
     ],
     "qwen3-30b-a3b-instruct-80gb": ["parallel.data=1", "parallel.expert=1", "rollout.servers=1", "rollout.tensor=1"],
-    "qwen2.5-7b": ["parallel.data=1", "rollout.servers=1"],
+    "qwen2.5-7b": ["parallel.data=1", "rollout.servers=1", "rollout.tensor=2"],
     "1x80gb": [],
 }
 FEW = ["selfplay.documents_per_step=4", "selfplay.tasks_per_document=4", "selfplay.solutions_per_task=4"]

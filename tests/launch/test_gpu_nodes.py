@@ -125,8 +125,11 @@ def option(order, name):
     return order["command"][order["command"].index(name) + 1]
 
 
+APART = "8x80gb", "rollout.colocate=false", "parallel.data=2", "rollout.tensor=1"
+
+
 def test_eight_gpus_of_one_machine(machine, orders):
-    config = load_config("8x80gb")
+    config = load_config(*APART)
     given = orders(config, placed(config))
     gpus = {name: order["environment"]["CUDA_VISIBLE_DEVICES"] for name, order in given.items()}
     assert gpus == {"trainer-0": "0,1,2,3"} | {f"server-{n}": str(4 + n) for n in range(4)}
@@ -162,14 +165,14 @@ def test_on_one_gpu_the_server_starts_last_and_takes_turns_with_the_trainer(mach
 def test_ranks_hold_servers_elsewhere_first_and_may_use_the_network(machine, orders, agents, monkeypatch):
     started_before_holding = []
     monkeypatch.setattr(ServerPool, "hold", lambda _: started_before_holding.append(list(agents)))
-    config = load_config("8x80gb", "rollout.urls=[http://127.0.0.1:8000]")
+    config = load_config(*APART, "rollout.urls=[http://127.0.0.1:8000]")
     given = orders(config, placed(config))
     assert started_before_holding == [[]] and list(given) == ["trainer-0"]
     assert "NCCL_SOCKET_IFNAME" not in given["trainer-0"]["environment"]
 
 
 def test_ranks_share_the_cores_with_servers_that_generate_meanwhile(machine, orders):
-    config = load_config("8x80gb", "rollout.max_staleness=2")
+    config = load_config(*APART, "rollout.max_staleness=2")
     assert orders(config, placed(config))["trainer-0"]["environment"]["OMP_NUM_THREADS"] == "8"
 
 
@@ -221,8 +224,8 @@ def test_only_the_gpus_that_cuda_shows_are_taken(machine, monkeypatch):
     assert visible_gpus() == []
 
 
-def test_the_headline_run_on_four_nodes(machine, agents, orders, drive, tmp_path, monkeypatch):
-    config = load_config("qwen3-30b-a3b-base", f"run.dir={tmp_path}")
+def test_a_separate_run_on_four_nodes(machine, agents, orders, drive, tmp_path, monkeypatch):
+    config = load_config("qwen3-30b-a3b-base-separate", "rollout.servers=8", "rollout.tensor=2", f"run.dir={tmp_path}")
     submission, by_node = Submission("training", config, Cluster(node_cache=str(tmp_path))), []
     for number in range(4):
         monkeypatch.setenv("SLURMD_NODENAME", f"n{number}")

@@ -132,16 +132,16 @@ def test_over_ssh_a_container_needs_to_be_told_where_the_index_is(capsys, cache)
 @pytest.mark.parametrize(("settings", "warns"), [((), False), (("parallel.expert=1", "parallel.data=1"), True)])
 def test_a_layout_that_does_not_fit_is_named_before_it_is_queued(tmp_path, capsys, settings, warns):
     (tmp_path / "config.json").write_text(json.dumps(MOE))
-    settings = "qwen3-30b-a3b-base", f"model.path={tmp_path}", *settings
+    settings = "qwen3-30b-a3b-base-separate", f"model.path={tmp_path}", *settings
     checked_submission("training", settings, Cluster(account="a"), dry_run=True)
-    assert ("does not fit the h20" in capsys.readouterr().err) == warns
+    assert ("does not fit the h100" in capsys.readouterr().err) == warns
 
 
 def test_a_dry_run_checks_the_memory_of_a_shipped_model_without_a_network(capsys, monkeypatch):
     monkeypatch.setattr("megatron_alive.models.locate._download", lambda *_: pytest.fail("It asked the hub."))
-    settings = "qwen3-30b-a3b-base", "parallel.expert=1", "parallel.data=1"
+    settings = "qwen3-30b-a3b-base-separate", "parallel.expert=1", "parallel.data=1"
     checked_submission("training", settings, Cluster(account="a"), dry_run=True)
-    assert "does not fit the h20" in capsys.readouterr().err
+    assert "does not fit the h100" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("more", [[], ["--dry-run"]])
@@ -183,7 +183,7 @@ def test_a_containers_compile_caches_lie_on_the_nodes_disk(tmp_path, mounts, add
     [
         ((), 8, 8),
         (("rollout.tensor=2",), 4, 8),
-        (("qwen3-30b-a3b-base",), 4, 8),
+        (("qwen3-30b-a3b-base",), 2, 8),
         (("rollout.servers=2",), 2, 2),
         (("rollout.urls=[http://127.0.0.1:1]",), 1, 1),
     ],

@@ -66,6 +66,13 @@ def test_a_run_that_lags_takes_the_longer_of_its_sides_and_one_with_a_budget_sto
     assert hours(["rollout.max_staleness=1", "run.tokens=50000"], measured).hours == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("lag", "added"), [(0, 45 - 25), (1, 45 - (25 - 5))])
+def test_a_save_counts_for_what_outlasts_the_trainers_wait(lag, added):
+    measured = steps(*[{"seconds/selfplay": 25, "seconds/update": 5, "seconds/publish": 0}] * 3)
+    projection = hours(["checkpoint.every=64", f"rollout.max_staleness={lag}"], measured, save_seconds=45)
+    assert projection.saves == pytest.approx((31 * added + 45) / 3600)
+
+
 def test_evaluations_count_at_their_real_size():
     measured = steps(*[{"tokens/generated": 70_000, "seconds/selfplay": 10}] * 3)
     projection = hours(["eval.heldout_documents=90", "eval.every=50", "run.steps=450"], measured)
@@ -189,7 +196,7 @@ def test_a_local_smoke_test_with_a_teacher_that_is_down_fails_with_its_error(tin
 
 
 def on_gpu_nodes(tmp_path):
-    config = load_config("qwen3-30b-a3b-base", f"run.dir={tmp_path}", "rollout.python=vllm-python")
+    config = load_config("qwen3-30b-a3b-base-separate", f"run.dir={tmp_path}", "rollout.python=vllm-python")
     placement = Submission("smoke test", config, Cluster()).placement
     return run.SmokeTest(config, placement, [Resources(64, 10**12)] * placement.nodes, None)
 

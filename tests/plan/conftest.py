@@ -7,6 +7,9 @@ from megatron_alive.plan.memory import fixed_recomputation, rank_memory
 from megatron_alive.plan.run import trainer_setup
 from tests.support.configs import MOE
 
+# Gives `qwen3-4b` eight GPUs that train and eight others that generate.
+APART = "rollout.colocate=false", "parallel.data=8", "rollout.tensor=1"
+
 
 def planned_rank(config, model, stage=0):
     trainer = trainer_setup(config, read_architecture(model))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.configs import MODELS
 
-RECIPE = "qwen3-30b-a3b-base-80gb"
+RECIPE = "qwen3-30b-a3b-base-separate"
 UNMEASURED = "eval.heldout_documents=0"
 DENSE = MODELS["Qwen/Qwen3-8B-Base"][0]
 
@@ -71,11 +71,35 @@ def test_a_larger_lag_is_faster_until_one_side_is_always_busy(plan):
     assert refilling["generation"] == steps[0]["generation"]
 
 
-def test_the_lagging_recipes_servers_are_as_wide_as_the_search_finds_best(plan):
-    recipe = "qwen3-30b-a3b-base-lagging"
-    result = plan(recipe, "--gpus", "32", "--json")
-    assert {"rollout.servers=4", "rollout.tensor=4"} <= set(result["layouts"][0]["settings"])
-    assert result["step_seconds"]["total"] < 1.05 * result["layouts"][0]["step_seconds"]["total"]
+def added_seconds(plan, recipe, without, *settings):
+    hours = [plan(recipe, *own, "--json")["price"]["expected_hours"] for own in (without, (*without, *settings))]
+    return 3600 * (hours[1] - hours[0])
+
+
+def test_a_save_adds_only_what_outlasts_the_trainers_wait_but_the_last_adds_all(plan):
+    result = plan(RECIPE, "--json")
+    save, tokens = result["disk"]["one_checkpoint"] / 2e9, result["tokens"]
+
+    def added(generation, *settings):
+        rates = {"sampled": tokens["sampled"] / generation, "trained": tokens["trained"] / 30}
+        without = [UNMEASURED, "run.steps=100", "checkpoint.every=0", "checkpoint.minutes=0", *settings]
+        without += [f"plan.{side}_tokens_per_second={rate}" for side, rate in rates.items()]
+        return added_seconds(plan, RECIPE, without, "checkpoint.every=10")
+
+    assert 100 < save < 500
+    assert [added(500), added(100)] == pytest.approx([save, 9 * (save - 100) + save])
+    # With a lag, the trainer waits for only 70 of the servers' 100 s.
+    assert added(100, "rollout.max_staleness=1") == pytest.approx(9 * (save - 70) + save)
+
+
+def test_an_evaluation_beside_generation_hides_its_latency_but_not_its_tokens(plan):
+    def share(documents):
+        sets = f"eval.heldout_documents={documents}", "eval.every=1"
+        without = UNMEASURED, "run.steps=100", "checkpoint.every=0", "checkpoint.minutes=0"
+        alone = plan(RECIPE, *sets, "--json")["step_seconds"]["evaluation"]
+        return (added_seconds(plan, RECIPE, without, *sets) - alone) / (100 * alone)
+
+    assert 0 < share(4) < 0.1 and share(4096) == pytest.approx(1)
 
 
 def test_a_colocated_step_has_the_memory_of_each_phase_and_the_time_to_change_turns(plan):
@@ -107,7 +131,7 @@ def test_a_lone_sequence_is_generated_no_faster_than_the_weights_are_read(plan):
 
 def test_generation_is_bound_by_latency_and_slowed_by_a_small_cache(plan):
     def seconds(*settings):
-        return plan(RECIPE, *settings, "--json")["step_seconds"]["generation"]
+        return plan(RECIPE, "rollout.servers=8", "rollout.tensor=2", *settings, "--json")["step_seconds"]["generation"]
 
     assert seconds("rollout.servers=4") / 2 < seconds() < seconds("rollout.servers=4")
     assert seconds("rollout.tensor=4") < seconds()

@@ -111,7 +111,7 @@ def test_servers_and_tensor_groups_stay_within_a_smaller_node(plan):
 def test_a_run_that_starts_no_server_gives_every_gpu_to_the_trainer(plan, setting):
     best = plan("qwen3-8b", setting, "eval.heldout_documents=0", "--gpus", "8", "--json", model=DENSE)["layouts"][0]
     assert (best["trainer_gpus"], best["server_gpus"]) == (8, 0)
-    assert not any(setting.startswith("rollout.") for setting in best["settings"])
+    assert {setting for setting in best["settings"] if setting.startswith("rollout.")} <= {"rollout.colocate=false"}
 
 
 def test_a_recipes_layout_need_not_suit_the_model(plan):

@@ -17,13 +17,14 @@ from megatron_alive.rollout.api import Served
 from megatron_alive.standalone.play import _as_played
 from megatron_alive.standalone.serving import NamedModel
 from megatron_alive.text.tokenizer import Tokenizer
+from tests.plan.conftest import APART
 from tests.support.command import babble, read_lines, run_command
 from tests.support.endpoint import chat_api, completion
 from tests.support.models import save_tokenizer
 from tests.support.ranks import fork_the_drivers_ranks
 from tests.support.scripted import play_step
 
-BACKBONE = "qwen3-4b", "data.preset=wikipedia", "teacher.model=stand-in"
+BACKBONE = "qwen3-4b", *APART, "data.preset=wikipedia", "teacher.model=stand-in"
 PLAYED = {
     "documents": 2, "length/constructor": 80, "length/solver": 200, "length/reviewer": 100, "length/query": 1200,
     "rate/invalid": 0.25, "tokens/longest/constructor": 200, "tokens/longest/solver": 500,

@@ -21,8 +21,10 @@ from tests.support.ranks import actor_config, layout, ranks
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_combines_with_every_models_recipe(experiment):
     plans = {recipe: make_plan(load_config(recipe, experiment)) for recipe in RECIPES}
-    gpus = {"frozen-constructor": 34, "decoupled-constructor": 50, "r-zero": 50}.get(experiment, 32)
-    assert plans["qwen3-8b"].trainer_gpus + plans["qwen3-8b"].server_gpus == gpus
+    assert plans["qwen3-8b"].price.gpus == 32  # A second model takes its turns on the same.
+    gpus = {"frozen-constructor": 36, "decoupled-constructor": 52, "r-zero": 52}.get(experiment, 32)
+    separate = plans["qwen3-30b-a3b-base-separate"]
+    assert separate.trainer_gpus + separate.server_gpus == gpus
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES, "gpu"])

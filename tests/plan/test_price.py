@@ -6,9 +6,10 @@ import pytest
 
 from megatron_alive import load_config
 from megatron_alive.plan.price import ApiUse, evaluation_price, run_price, span, total_price
+from tests.plan.conftest import APART
 from tests.support.configs import MODELS
 
-BACKBONE = "qwen3-4b", "eval.heldout_documents=0"
+BACKBONE = "qwen3-4b", *APART, "eval.heldout_documents=0"
 TEACHER = "teacher.model=stand-in"
 # The servers and the trainer take no time, and a reply of 1,000 tokens takes 10 s.
 ONLY_WAITING = (
@@ -79,11 +80,11 @@ def test_external_costs_more_than_self_unless_the_teacher_is_that_fast(schedule)
 
 def test_a_shared_warm_up_and_its_branch_cost_what_the_whole_run_does_and_one_more_start():
     settings = "external", TEACHER, "eval.benchmarks=[gsm8k]", "eval.every=64", "checkpoint.every=64"
-    settings += ("checkpoint.minutes=0",)
+    settings += ("checkpoint.minutes=0", "plan.sampled_tokens_per_second=1e4")
     whole, parts = price(*settings), [price(*settings, last_step=256), price(*settings, after_step=256)]
-    total = total_price(parts)
+    total, last_save = total_price(parts), 14 * 4_022_468_096 / 2e9  # No generation hides a job's last.
     assert total.teacher == whole.teacher and parts[0].teacher.calls == 256 * 1024
-    assert total.expected_gpu_hours - whole.expected_gpu_hours == pytest.approx(16 * 300 / 3600)
+    assert total.expected_gpu_hours - whole.expected_gpu_hours == pytest.approx(16 * (300 + last_save) / 3600)
     assert total.gpu_hours == pytest.approx([sum(ends) for ends in zip(*(own.gpu_hours for own in parts), strict=True)])
     assert len(total.basis) == len(whole.basis) and "GPU(s)" not in total.describe()
     assert price("paper", TEACHER, after_step=300).teacher == ApiUse()
@@ -102,8 +103,8 @@ def test_r_zero_is_charged_by_its_turns(alive):
 def test_every_gpu_that_a_job_holds_counts():
     assert price("rollout.servers=1").gpus == 16  # on two nodes, though it uses nine
     assert price("rollout.servers=1", "parallel.data=2").gpus == 3
-    held = price(gpus=24)
-    assert held.gpu_hours == pytest.approx([24 * hours for hours in held.hours])
+    held = price("rollout.servers=1", "parallel.data=2", "plan.exclusive=true")
+    assert held.gpu_hours == pytest.approx([8 * hours for hours in held.hours])
 
 
 def test_the_refills_of_dapo_are_in_the_high_end():

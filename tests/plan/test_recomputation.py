@@ -13,7 +13,9 @@ MODEL = SHIPPED_MODELS["Qwen/Qwen3-30B-A3B-Base"]
 
 
 def run_of(*settings):
-    return planned_run(load_config("qwen3-30b-a3b-base", *settings), MODEL)
+    return planned_run(
+        load_config("qwen3-30b-a3b-base", "rollout.colocate=false", "parallel.data=16", *settings), MODEL
+    )
 
 
 def chosen(gigabytes, run, in_turns=()):

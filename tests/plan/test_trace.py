@@ -97,7 +97,7 @@ def test_no_gpu_is_taken_to_beat_its_data_sheet(name):
 
 @pytest.mark.parametrize(("tokens", "tensor"), [(16384, 1), (5001, 2), (40, 1), (60000, 8)])
 def test_the_traced_row_is_full(tokens, tensor):
-    row = full_row(checked_run(load_config("qwen3-8b", f"parallel.tensor={tensor}")), tokens)
+    row = full_row(checked_run(load_config("qwen3-4b", f"parallel.tensor={tensor}")), tokens)
     assert tokens - tensor < len(row.tokens) <= tokens
     assert row.sources.max() == len(row.tokens) - 1
 
@@ -225,7 +225,7 @@ def small_trace(kind):
 @pytest.mark.parametrize(("kind", "fits"), [("transformer_engine", True), ("torch", False)])
 def test_only_a_trace_of_the_runs_own_layers_overrules_the_estimate(plan, monkeypatch, kind, fits):
     monkeypatch.setattr("megatron_alive.plan.estimate.trace_fullest", lambda *_: small_trace(kind))
-    settings = "qwen3-30b-a3b-base", "actor.recompute=false", "--json"
+    settings = "qwen3-30b-a3b-base-separate", "actor.recompute=false", "--json"
     assert not plan(*settings)["fits"]
     assert plan(*settings, "--trace")["fits"] is fits
 

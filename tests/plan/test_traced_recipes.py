@@ -13,7 +13,7 @@ from tests.support.configs import GPU_RECIPES, MODELS
 
 TRACES = {}
 # These run the same lines as another recipe, at other sizes.
-OTHER_SIZES = ("instruct", "colocated", "qwen3-4b", "x80gb")
+OTHER_SIZES = ("instruct", "qwen3-4b", "x80gb")
 RECIPES = [
     pytest.param(recipe, [], marks=[pytest.mark.extended] if any(part in recipe for part in OTHER_SIZES) else [])
     for recipe in GPU_RECIPES

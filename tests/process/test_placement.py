@@ -31,9 +31,10 @@ def nodes_of(slots, *settings, on_gpu=True):
 
 
 def test_one_machines_gpus_are_split():
-    assert gpus_of(8, "8x80gb", "rollout.servers=2", "rollout.tensor=2") == (["a,b,c,d", "e,f", "g,h"], "nccl")
+    apart = "8x80gb", "rollout.colocate=false", "parallel.data=2", "rollout.servers=2"
+    assert gpus_of(8, *apart) == (["a,b,c,d", "e,f", "g,h"], "nccl")
     with pytest.raises(UserError, match=r"has 4 GPU.*needs 4.*servers 4"):
-        gpus_of(4, "8x80gb")
+        gpus_of(4, *apart)
 
 
 def test_on_one_gpu_everything_takes_turns_unless_the_servers_are_elsewhere():
@@ -70,10 +71,10 @@ def test_without_gpus_the_sides_take_turns_at_the_cores_unless_they_overlap(monk
         threads("rollout.transport=nccl")
 
 
-def test_the_headline_run_takes_two_trainer_nodes_and_two_server_nodes():
-    nodes = nodes_of(8, "qwen3-30b-a3b-base")
+def test_the_separate_run_takes_two_trainer_nodes_and_two_server_nodes():
+    nodes = nodes_of(8, "qwen3-30b-a3b-base-separate")
     assert nodes[:2] == [{"trainer-0": list(range(8))}, {"trainer-1": list(range(8))}]
-    assert [len(node) for node in nodes[2:]] == [4, 4] and nodes[3]["server-7"] == [6, 7]
+    assert [len(node) for node in nodes[2:]] == [2, 2] and nodes[3]["server-3"] == [4, 5, 6, 7]
 
 
 def test_a_second_model_takes_the_rest_of_a_node_if_it_all_fits_there():

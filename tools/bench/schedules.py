@@ -50,7 +50,7 @@ SPEED_UP = 8  # of all times
 # The driver's own work is not sped up. With four times the documents it would otherwise be the slowest part.
 SPEED_UP_WHEN_FULL = 2
 CONTEXT = 2000  # the mean length of a sequence that is being decoded
-SEPARATE, COLOCATED = "qwen3-30b-a3b-base-80gb", "qwen3-30b-a3b-base-colocated"
+SEPARATE, COLOCATED = "qwen3-30b-a3b-base-separate", "qwen3-30b-a3b-base"
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,8 @@ def _write_corpus(scratch: Path) -> None:
 
 def _run(scratch: Path, recipe: str, *settings: str, speed_up: float = SPEED_UP) -> Measured:
     """Runs the real loop. Only the tokenizer, the documents and the outputs are smaller than the recipe's."""
+    if recipe == SEPARATE:  # Its 16 GPUs make as many servers as there are stand-ins.
+        settings = f"rollout.servers={SERVERS}", f"rollout.tensor={16 // SERVERS}", *settings
     real = load_config(recipe, "paper", "eval.heldout_documents=0", "run.patience=0", *settings)
     architecture = SHIPPED_MODELS[real.model.path]
     batches = range(1, real.rollout.max_requests + 1)
