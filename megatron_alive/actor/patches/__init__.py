@@ -16,7 +16,7 @@ On every device:
 Only without a GPU:
 
 - `cpu`: Megatron gets a `torch` whose CUDA is the CPU, and `torch.mm` gets an `out_dtype`.
-  flash-linear-attention is hidden from it.
+  flash-linear-attention is hidden from it. On AMD's AVX-512, `base/cpu_products.py` gives float32 products to oneDNN.
 
 Outside this folder:
 

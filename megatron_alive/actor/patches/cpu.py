@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from megatron_alive.base.cpu_products import use_faster_products
+
 ALLOCATORS = ("zeros", "ones", "empty", "tensor", "full", "arange")
 
 
@@ -130,6 +132,7 @@ def adapt_megatron(overlay: Overlay) -> None:
     from megatron.core.transformer.moe import token_dispatcher
 
     add_float32_product()
+    use_faster_products()
     give_torch(overlay, "megatron.")
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from megatron_alive.base.cpu_products import use_faster_products
 from megatron_alive.rollout.vllm_plugin import KERNELS_VARIABLE
 
 FEW_ROWS = 256
@@ -40,6 +41,7 @@ def multiply_few_rows_faster() -> None:
     """
     from vllm.model_executor.layers import utils
 
+    use_faster_products()
     plain = utils.cpu_unquantized_gemm
 
     def multiply(layer: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
