@@ -2,7 +2,7 @@
 
 So the layer computes with the very numbers that the servers are sent, and Megatron's and Transformer Engine's modules
 need no changes. Only the frozen weights and the factors stay in memory. A weight's gradient exists while its layer's
-backward pass runs, and goes on to the factors.
+backward pass runs, and goes on to the factors. That of stacked experts is never formed.
 """
 
 from collections import defaultdict
@@ -16,6 +16,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from megatron_alive.actor.shards import Shard, Shards, find_shards
+from megatron_alive.actor.torch_layers.experts import note_factors
 from megatron_alive.base.seeds import derive_seed
 from megatron_alive.models.adapters import Lora, adapter_blocks, factors
 from megatron_alive.models.architecture import Architecture
@@ -112,7 +113,8 @@ class Adapters:
         adapted = self._adapted[frozen]
         a, b = join_factors(adapted.shards[0].weight, adapted.pairs)
         if frozen.dim() == 3:  # Each expert of a stack is whole.
-            return torch.baddbmm(frozen, b, a, alpha=self._lora.scale)
+            merged = torch.baddbmm(frozen, b.detach(), a.detach(), alpha=self._lora.scale)
+            return note_factors(merged, a, b * self._lora.scale)
         rows, columns = zip(*(shard.region.window for shard in adapted.shards), strict=True)
         return torch.addmm(frozen, torch.cat([b[own] for own in rows]), a[:, columns[0]], alpha=self._lora.scale)
 

@@ -1,6 +1,7 @@
 """Sums of many terms in bf16, on this machine's device: in attention, the experts and the head."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -78,3 +79,31 @@ def test_grouped_products_are_the_separate_ones_also_for_experts_without_tokens(
     ours = grouped.weight_gradient(gradient, rows)
     assert error(ours, separate.weight_gradient(gradient.float(), rows.float())) < ROUNDING
     assert not ours[0::2].any()
+
+
+@pytest.mark.parametrize("has_grouped_kernel", [False, True])
+def test_loras_factors_of_experts_get_the_gradients_of_the_merged_weights(has_grouped_kernel):
+    """A rank of 3 is not one that the grouped kernel takes."""
+    from megatron_alive.actor.torch_layers.experts import StackedExperts, note_factors
+
+    torch.manual_seed(0)
+    counts, shapes = [0, 40, 216], [(3, 64, 48), (3, 48, 32)]
+    sizes = {"moe_ffn_hidden_size": 32, "hidden_size": 48, "add_bias_linear": False, "params_dtype": torch.bfloat16}
+    config = Mock(**sizes, activation_func_clamp_value=None)
+    experts = StackedExperts(torch.device(DEVICE), has_grouped_kernel, 3, config, Mock())
+    tokens, gradient = torch.randn(2, 256, 48, device=DEVICE).bfloat16()
+    factors, merged = [], []
+    for stack, (count, outputs, inputs) in zip((experts.linear_fc1, experts.linear_fc2), shapes, strict=True):
+        a, b = (torch.randn(count, *shape, device=DEVICE).bfloat16() / 4 for shape in ((3, inputs), (outputs, 3)))
+        factors += [a.requires_grad_(), b.requires_grad_()]
+        merged.append(torch.randn(count, outputs, inputs, device=DEVICE) / 8 + b.float() @ a.float())
+        stack._parameters["weight"] = note_factors(merged[-1].detach().bfloat16(), a, b)
+    output, _ = experts(tokens, torch.tensor(counts), torch.ones(256, device=DEVICE))
+
+    plain = []
+    for own, fc1, fc2 in zip(tokens.float().split(counts), *merged, strict=True):
+        gate, up = (own @ fc1.T).chunk(2, dim=1)
+        plain.append((torch.nn.functional.silu(gate) * up) @ fc2.T)
+    exact = torch.autograd.grad(torch.cat(plain), factors, gradient.float())
+    for ours, expected in zip(torch.autograd.grad(output, factors, gradient), exact, strict=True):
+        assert error(ours, expected.float()) < 2 * ROUNDING  # They pass through two kernels.

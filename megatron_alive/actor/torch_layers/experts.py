@@ -11,9 +11,16 @@ from megatron.core.activation_policy.recompute.checkpointing import is_checkpoin
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from megatron_alive.actor.torch_layers.activation import weighted_swiglu, weighted_swiglu_backward
-from megatron_alive.actor.torch_layers.products import ExpertProducts, add_product, expert_products, float32_product
+from megatron_alive.actor.torch_layers.products import (
+    GROUPED_ALIGNMENT,
+    ExpertProducts,
+    add_product,
+    expert_products,
+    float32_product,
+)
 from megatron_alive.actor.transfer import to_device
 
 
@@ -37,7 +44,7 @@ class StackedExperts(nn.Module):
         is_recomputed = is_checkpointing() and torch.is_grad_enabled()
         one_hot = None if bias1 is None else one_hot_experts(counts.tolist(), tokens)
         tensors = tokens, probabilities[:, None], one_hot, fc1, fc2, bias1, bias2
-        return _Experts.apply(*tensors, products, self._limit, is_recomputed), None
+        return _Experts.apply(*tensors, *_factors(fc1), *_factors(fc2), products, self._limit, is_recomputed), None
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         expert_axis = len(sharded_offsets)
@@ -90,13 +97,29 @@ def _add_bias_gradient(bias: Any, factors: Tensor, grad_output: Tensor) -> None:
         add_product(bias.main_grad, factors.T, grad_output)
 
 
-def _weight_gradient(products: ExpertProducts, weight: Any, grad_output: Tensor, inputs: Tensor) -> Tensor | None:
-    """Adds it straight into Megatron's float32 buffer. A weight that LoRA merged has none, so its own is returned."""
-    if not weight.is_leaf:
-        return products.weight_gradient(grad_output, inputs)
+def note_factors(merged: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Marks a stack as LoRA's sum with `b @ a`. Its gradient then goes straight to those, and is never formed."""
+    padding = -a.shape[1] % GROUPED_ALIGNMENT
+    vars(merged)["factors"] = pad(a, (0, 0, 0, padding)), pad(b, (0, padding))
+    return merged
+
+
+def _factors(weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    return getattr(weight, "factors", (None, None))
+
+
+def _weight_gradients(
+    products: ExpertProducts, weight: Any, a: Tensor | None, b: Tensor, grad_output: Tensor, inputs: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the gradients of LoRA's factors. A weight that trains itself adds to Megatron's float32 buffer."""
+    if a is not None:
+        return (
+            products.weight_gradient(products.multiply(grad_output, b), inputs),
+            products.weight_gradient(grad_output, products.multiply(inputs, a.mT)),
+        )
     if weight.requires_grad:
         products.add_weight_gradient(weight.main_grad, grad_output, inputs)
-    return None
+    return None, None
 
 
 class _Experts(torch.autograd.Function):
@@ -110,6 +133,10 @@ class _Experts(torch.autograd.Function):
         fc2: Tensor,
         bias1: Tensor,
         bias2: Tensor,
+        a1: Tensor | None,  # These four are None without LoRA.
+        b1: Tensor | None,
+        a2: Tensor | None,
+        b2: Tensor | None,
         products: ExpertProducts,
         limit: float | None,
         is_recomputed: bool,
@@ -117,7 +144,7 @@ class _Experts(torch.autograd.Function):
         gate_up = products.multiply(tokens, fc1.mT)
         if one_hot is not None:
             gate_up.addmm_(one_hot, bias1)
-        ctx.save_for_backward(tokens, probabilities, one_hot, gate_up, fc1, fc2, bias1, bias2)
+        ctx.save_for_backward(tokens, probabilities, one_hot, gate_up, fc1, fc2, bias1, bias2, a1, b1, a2, b2)
         ctx.products, ctx.limit = products, limit
         if is_recomputed:  # The rest of the layer only moves and adds the output, so no gradient depends on its values.
             return torch.empty_like(tokens)
@@ -129,7 +156,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (grad_output,) = gradients
-        tokens, probabilities, one_hot, gate_up, fc1, fc2, bias1, bias2 = ctx.saved_tensors
+        tokens, probabilities, one_hot, gate_up, fc1, fc2, bias1, bias2, a1, b1, a2, b2 = ctx.saved_tensors
         products: ExpertProducts = ctx.products
         hidden, grad_gate_up, grad_probabilities = weighted_swiglu_backward(
             gate_up, probabilities, products.multiply(grad_output, fc2), ctx.limit
@@ -138,6 +165,7 @@ class _Experts(torch.autograd.Function):
             _add_bias_gradient(bias1, one_hot, grad_gate_up)
             _add_bias_gradient(bias2, one_hot * probabilities.to(one_hot.dtype), grad_output)
             grad_probabilities += (float32_product(grad_output, bias2.T) * one_hot).sum(dim=1, keepdim=True)
-        grad_fc2 = _weight_gradient(products, fc2, grad_output, hidden)
-        grad_fc1 = _weight_gradient(products, fc1, grad_gate_up, tokens)
-        return products.multiply(grad_gate_up, fc1), grad_probabilities, None, grad_fc1, grad_fc2, *[None] * 5
+        grad_factors2 = _weight_gradients(products, fc2, a2, b2, grad_output, hidden)
+        grad_factors1 = _weight_gradients(products, fc1, a1, b1, grad_gate_up, tokens)
+        grad_tokens = products.multiply(grad_gate_up, fc1)
+        return grad_tokens, grad_probabilities, *[None] * 5, *grad_factors1, *grad_factors2, *[None] * 3
