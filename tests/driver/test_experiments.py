@@ -582,9 +582,8 @@ def test_a_save_and_an_evaluation_overlap_the_next_step_and_change_nothing(train
     assert own["checksums"]["__0_0.distcp"] == apart["checksums"]["__0_0.distcp"]  # the weights and the optimizer
     assert not (RUN / "checkpoints/step_000001/ahead").exists()
     metrics = step(2).metrics  # It was played before its turn came, and seems no shorter for that.
-    assert (
-        metrics["staleness"] == 0 and metrics["seconds/step"] > metrics["seconds/wait"] >= metrics["seconds/selfplay"]
-    )
+    assert metrics["seconds/step"] > metrics["seconds/wait"] >= metrics["seconds/selfplay"]
+    assert metrics["staleness"] == 0
 
 
 def test_a_save_that_fails_or_is_signalled_stops_the_run_without_waiting_for_the_next_step(train, monkeypatch):

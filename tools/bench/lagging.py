@@ -2,21 +2,23 @@
 
 import json
 import os
-import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
+from megatron_alive.base.key import run_key
 from megatron_alive.models.locate import locate_model
 from megatron_alive.process.agent import reserved_port
 from megatron_alive.records.folder import RunFolder
 from tools.bench.figures import REPEATS, Figure, spread
 from tools.bench.work import SMOL, prose, random_model
 
+ALIVE = sys.executable, "-m", "megatron_alive.cli"
 STALENESS = 2
 # Steps of a repeat. The first and last steps of a lagging run do not count: its servers are filling, or draining.
 STEPS, FILLING = 4, STALENESS + 1
@@ -24,30 +26,17 @@ STEPS, FILLING = 4, STALENESS + 1
 
 def measure(scratch: Path) -> Iterator[Figure]:
     """Always on the CPU. The driver shares the trainer's core."""
-    server_core, trainer_core, *_ = sorted(os.sched_getaffinity(0))
-    settings = _write_inputs(scratch)
-    environment = os.environ | {"ALIVE_KEY": secrets.token_hex(24), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-
-    def command(core: int, name: str, *more: str) -> list[str]:
-        return ["taskset", "-c", str(core), sys.executable, "-m", "megatron_alive.cli", name, *settings, *more]
+    settings = random_grpo_run(scratch, width=256, layers=4)
 
     def train(staleness: int, steps: int) -> list[dict[str, float]]:
         run = scratch / f"run-{staleness}"
         own = f"run.dir={run}", f"run.steps={steps}", f"rollout.max_staleness={staleness}"
-        subprocess.run(command(trainer_core, "train", *own, f"rollout.urls=[{url}]"), env=environment, check=True)
+        subprocess.run([*ALIVE, "train", *settings, *own, f"rollout.urls=[{url}]"], check=True)
         return RunFolder(run).read_metrics()
 
-    with (
-        reserved_port("127.0.0.1") as port,
-        (scratch / "server.log").open("w") as log,
-        subprocess.Popen(command(server_core, "serve", f"--port={port}"), env=environment, stdout=log) as server,
-    ):
-        url = f"http://127.0.0.1:{port}"
-        try:
-            alone = train(0, 1 + STEPS)[1:]
-            lagging = train(STALENESS, FILLING + REPEATS * STEPS + STALENESS)[FILLING:-STALENESS]
-        finally:
-            server.terminate()
+    with server_on_another_core(settings, scratch) as url:
+        alone = train(0, 1 + STEPS)[1:]
+        lagging = train(STALENESS, FILLING + REPEATS * STEPS + STALENESS)[FILLING:-STALENESS]
     generating, updating, publishing = (
         fmean(step[f"seconds/{key}"] for step in alone) for key in ("selfplay", "update", "publish")
     )
@@ -60,15 +49,38 @@ def measure(scratch: Path) -> Iterator[Figure]:
     yield Figure("A lagging step over its slower side alone", over_slower, "{:.2f}×", at_most=1.15, details=details)
 
 
-def _write_inputs(scratch: Path) -> list[str]:
+@contextmanager
+def server_on_another_core(settings: list[str], scratch: Path) -> Iterator[str]:
+    """Yields its URL. From then on this process, and all that it starts, keep to a second core and off any GPU."""
+    server_core, trainer_core, *_ = sorted(os.sched_getaffinity(0))
+    os.environ.update(ALIVE_KEY=run_key(), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    os.sched_setaffinity(0, [trainer_core])
+    serve = "taskset", "-c", str(server_core), *ALIVE, "serve", *settings
+    with (
+        reserved_port("127.0.0.1") as port,
+        (scratch / "server.log").open("w") as log,
+        subprocess.Popen([*serve, f"--port={port}"], stdout=log) as server,
+    ):
+        try:
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def random_grpo_run(scratch: Path, width: int, layers: int) -> list[str]:
     """Returns the settings of a GRPO run on a random model, whose responses all reach their limit."""
-    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_attention_heads": width // 64,
+        "num_key_value_heads": 2,
+    }
     torch.manual_seed(0)
     model = random_model(
         scratch / "model",
         "qwen3",
         torch.float32,
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         head_dim=64,
         vocab_size=49152,
         tie_word_embeddings=True,
