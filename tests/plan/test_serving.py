@@ -72,6 +72,6 @@ def test_guesses_only_cost_time_until_a_share_of_accepted_ones_is_stated(plan):
 def test_a_pass_yields_at_most_its_guesses_and_one_token_and_pays_for_them_all(plan):
     settings = "qwen3-8b", GUESSES, "plan.accepted_share=0.99"
     assert token_seconds(*settings, batch=1) == pytest.approx(token_seconds("qwen3-8b", batch=1) / 4, rel=0.02)
-    large = {"batch": 4096, "context": 1}
+    large = {"batch": 16384, "context": 1}
     assert token_seconds(*settings, **large) == pytest.approx(token_seconds("qwen3-8b", **large), rel=0.02)
     assert "75% are taken to be accepted guesses, by plan.accepted_share" in " ".join(plan(*settings).split())
