@@ -70,6 +70,8 @@ class PeriodicEvaluation:
             if eval_set.protocol and eval_set.name not in (HELD_OUT, TRAINED_ON):  # Its judge may have been found.
                 say(eval_set.describe())
             self._warn_of_another_judge(eval_set)
+        if inputs.eval_sets and inputs.config.rollout.quantization != "none":
+            say("This run's scores are of the servers' FP8 weights. `alive eval` scores the trained ones.")
 
     def _scored_steps(self, eval_set: EvalSet) -> list[int]:
         return [step for step, name in self._done if name == eval_set.name]

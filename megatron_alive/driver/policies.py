@@ -182,7 +182,7 @@ class Policies:
         elif gap > LARGEST_ROUNDING_GAP:
             cause = "the servers have other weights, or serve another model (check rollout.urls and rollout.arguments)"
         else:
-            cause = "rounding in bfloat16 (raise the bound, and set objective.importance_weights)"
+            cause = "rounding in bfloat16 or FP8 (raise the bound, and set objective.importance_weights)"
         raise RunError(
             f"Step {step}: vLLM's and Megatron's log-probabilities differ by {gap:.3g} nats a token, past "
             f"rollout.max_logprob_gap ({self._max_logprob_gap:g}). The step was not saved. The likely cause: {cause}."
