@@ -102,6 +102,8 @@ fi
 echo "Installing the locked packages into .venv (about 9 GB)" >&2
 install --editable .
 install "${locks[@]}"
+# uv leaves out an editable package.
+.venv/bin/python -m compileall -q megatron_alive
 # Transformer Engine's Python, without its kernels, for the tests. Megatron must not find it on the usual path.
 install --target .venv/transformer-engine "$(grep '^transformer-engine==' requirements-gpu.lock)"
 if "$with_transformer_engine"; then

@@ -680,7 +680,7 @@ class RolloutConfig(Section):
     their own, GPU memory that both map with `rollout.colocate`, and files otherwise.
     """
     bucket_mb: Positive = 512
-    """The weight sync sends tensors in buckets of about this many MB."""
+    """The weight sync sends tensors in buckets of about this many MB, and on a CPU of at most 32."""
     max_staleness: Whole = 0
     """How many steps the rollouts may lag behind the trained weights. 0 is on-policy. With K, the servers play up to K
     steps ahead of the one in training and get new weights in mid-generation. Importance weights correct for the lag.

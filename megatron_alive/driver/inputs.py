@@ -89,12 +89,16 @@ def do_without_torch(config: Config) -> None:
         keep_transformers_to_tokenizers()
 
 
+def prompts_follow_model(config: Config) -> bool:
+    """Tells whether a base model would get other prompts than a chat model."""
+    return config.prompts.style != "chat" and with_base_prompts(config).prompts != config.prompts
+
+
 def suited_to_model(config: Config, folder: Path) -> Config:
     """Gives a base model prompts with examples, where the config leaves a role's prompt to the default."""
-    for_base_model = with_base_prompts(config)
-    if config.prompts.style == "chat" or for_base_model.prompts == config.prompts or Tokenizer(folder).is_for_chat:
-        return config
-    return for_base_model
+    if prompts_follow_model(config) and not Tokenizer(folder).is_for_chat:
+        return with_base_prompts(config)
+    return config
 
 
 def load_functions(functions: Iterable[tuple[str, Sequence[str]]], seconds: float) -> list[str]:

@@ -18,7 +18,14 @@ from megatron_alive.config.serving import uncorrected_problems
 from megatron_alive.config.variants import Live, Replay, RunModel, resolve
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.driver.decontamination import keep_out_benchmarks
-from megatron_alive.driver.inputs import Inputs, ModelInputs, open_corpus, selfplay_problems, suited_to_model
+from megatron_alive.driver.inputs import (
+    Inputs,
+    ModelInputs,
+    open_corpus,
+    prompts_follow_model,
+    selfplay_problems,
+    suited_to_model,
+)
 from megatron_alive.driver.kept_models import kept_paths
 from megatron_alive.evaluation.answer_keys import questions_fingerprint
 from megatron_alive.evaluation.exposure import TRAINED_ON, exposure
@@ -40,6 +47,16 @@ def settled(config: Config, problems: list[str] | None = None) -> Config:
     Faults go to `problems`. A caller that only sizes the run gives no list, and no shipped model is fetched for it.
     """
     only_sizes, problems = problems is None, [] if problems is None else problems
+    config = settled_by_folder(config, problems)
+    is_fetched = config.model.path and not (only_sizes and config.model.path in SHIPPED_MODELS)
+    if is_fetched and not config.run.replay and prompts_follow_model(config):
+        with collecting(problems):
+            config = suited_to_model(config, locate_model(config.model.path, ASSETS))
+    return config
+
+
+def settled_by_folder(config: Config, problems: list[str]) -> Config:
+    """Settles all but the prompts, and so needs neither the hub nor a tokenizer."""
     folder = RunFolder(config.run.dir)
     with collecting(problems):
         config = as_it_began(config, folder)
@@ -52,9 +69,6 @@ def settled(config: Config, problems: list[str] | None = None) -> Config:
         return config
     if resolved.batches == Live() and resolved.phases.warmup_steps and folder.has_staged_warmup():
         config = with_values(config, {"teacher.stage": "train"})  # or its reviews would be bought again
-    if config.model.path and not (only_sizes and config.model.path in SHIPPED_MODELS):
-        with collecting(problems):
-            config = suited_to_model(config, locate_model(config.model.path, ASSETS))
     return config
 
 

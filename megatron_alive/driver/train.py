@@ -20,7 +20,7 @@ from megatron_alive.driver.kept_models import keep_model
 from megatron_alive.driver.loop import Loop
 from megatron_alive.driver.periodic_eval import PeriodicEvaluation
 from megatron_alive.driver.policies import Policies
-from megatron_alive.driver.preflight import preflight, settled
+from megatron_alive.driver.preflight import preflight, settled_by_folder
 from megatron_alive.driver.processes import running_policies
 from megatron_alive.driver.resuming import check_earlier_run, resume
 from megatron_alive.driver.rollouts import Rollouts
@@ -74,7 +74,7 @@ class Run:
 @contextmanager
 def open_run(config: Config, placement: Placement | None = None, known_problems: Sequence[str] = ()) -> Iterator[Run]:
     """The run is on a Slurm job's placement, or else on this machine. `known_problems` are reported with any others."""
-    config, problems = settled(config), list(known_problems)
+    config, problems = settled_by_folder(config, []), list(known_problems)  # `preflight` reports its faults.
     with collecting(problems):
         placement = placement or local_placement(resolve(config).models, config.rollout, visible_gpus())
     inputs = preflight(config, [*problems, *sandbox_problems(config)])

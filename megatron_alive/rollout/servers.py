@@ -25,6 +25,8 @@ from megatron_alive.rollout.roster import Roster
 
 START_SECONDS = 1800
 HEALTH_SECONDS = 30
+# A CPU reuses the memory of buckets this small. Each larger one needs new pages, which take longer than its copying.
+CPU_BUCKET_MB = 32
 
 
 class ServerHolds:
@@ -109,11 +111,12 @@ class ServerPool:
 
     def destination(self) -> Destination:
         """Tells the actor where to publish."""
+        bucket_mb = self._config.bucket_mb if self._sharing.on_gpu else min(self._config.bucket_mb, CPU_BUCKET_MB)
         return Destination(
             urls=self._healthy(),
             restarts=self._restarts,
             transport=self._sharing.transport,
-            bucket_bytes=self._config.bucket_mb * 2**20,
+            bucket_bytes=bucket_mb * 2**20,
             folder=self._folder,
             timeout=self._config.timeout_seconds,
             are_waking=self._sharing.colocated,

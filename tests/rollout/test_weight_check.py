@@ -31,12 +31,21 @@ from tools.bench.ours import started
 EXPERTS = "model.layers.1.mlp.experts"
 
 
+def test_a_checksum_of_the_largest_bytes_does_not_overflow():
+    lowest = torch.full((2 * checksums.PIECE + 1,), -0x81, dtype=torch.int16).view(torch.bfloat16)
+    assert checksums.checksum(lowest) == len(lowest) * (0xFF + 0x7F)
+    lowest[checksums.PIECE + 5] = -math.nan
+    assert checksums.checksum(lowest) is None
+
+
 def test_a_checksum_adds_up_over_shards_whatever_their_order_padding_and_dtype(monkeypatch):
     monkeypatch.setattr(checksums, "PIECE", 7)
     whole = torch.randn(6, 10).bfloat16()
     left, right = whole[:, :4].T, torch.nn.functional.pad(whole[:, 4:].float(), (0, 3))
     assert checksums.checksum(left) + checksums.checksum(right) == checksums.checksum(whole)
     assert checksums.checksum(torch.tensor([1.0, -2.0])) == 0x3F + 0x80 + 0xC0
+    assert checksums.checksum(torch.tensor([math.inf, -math.inf])) == 0x7F + 0xFF + 2 * 0x80
+    assert checksums.checksum(torch.empty(0)) == 0
     whole[3, 3] = math.nan
     assert checksums.checksum(whole) is None
 

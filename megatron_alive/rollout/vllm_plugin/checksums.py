@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# torch widens what it sums to int64, so a tensor is summed in pieces whose copies take 64 MB.
+# torch widens what it sums, so a tensor is summed in pieces whose copies take 32 MB, and whose sums fit 32 bits.
 PIECE = 2**22
 
 
@@ -22,8 +22,9 @@ def checksum(tensor: Tensor) -> int | None:
     has_nan = torch.zeros((), dtype=torch.bool, device=tensor.device)
     for piece in tensor.detach().flatten().split(PIECE):
         values = piece.bfloat16().contiguous()
-        total += values.view(torch.uint8).sum()
-        has_nan |= values.isnan().any()
+        total += values.view(torch.uint8).sum(dtype=torch.int32)
+        if len(values):  # The largest value is NaN if any is, and is found in a fraction of `isnan`'s time.
+            has_nan |= values.amax().isnan()
     return None if has_nan else int(total)
 
 

@@ -28,14 +28,14 @@ def register() -> None:
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.platforms import current_platform
 
-    from megatron_alive.rollout.vllm_plugin import on_demand
+    from megatron_alive.rollout.vllm_plugin import starting
 
     for name, kind in ((FILE_ENGINE, "FileEngine"), (IPC_ENGINE, "IpcEngine")):
         WeightTransferEngineFactory.register_engine(name, "megatron_alive.rollout.vllm_plugin.engines", kind)
     patches.report_logprobs_before_top_p()
     patches.let_workers_check_their_weights()
     patches.share_prefixes_to_the_token()
-    on_demand.copy_tokenizers_on_demand()
+    starting.copy_tokenizers_on_demand()
     if os.environ.get(DELTA_NET_VARIABLE):
         patches.skip_the_vision_tower()
     if os.environ.get(LATENT_VARIABLE):
@@ -45,7 +45,8 @@ def register() -> None:
 
         cpu.repack_experts_after_updates()
         cpu.rotate_flat_heads()
-        on_demand.zero_the_cache_on_demand()
+        starting.repeat_dummy_rows()
+        starting.zero_the_cache_on_demand()
         cpu_experts.skip_other_workers_experts()
         if os.environ.get(FP8_VARIABLE):
             from megatron_alive.rollout.vllm_plugin.cpu_fp8 import replace_fp8_kernels

@@ -18,6 +18,12 @@ Only on a CPU, in `cpu.py`, `cpu_delta_net.py` and `cpu_worker.py`:
 - `return_routes`: the runner would not say which experts it chose.
 - `SleepingCpuWorker`: the worker would ignore sleep, and so hide a wrong order of turns.
 
+To start sooner, in `starting.py` and `serve.py`:
+
+- `copy_tokenizers_on_demand`: vLLM would copy the tokenizer for prompts that come as text, and ours do not.
+- `repeat_dummy_rows`, `zero_the_cache_on_demand`: on a CPU it would draw every weight, and write to the whole cache.
+- `serve.py` postpones Python's garbage collections, and on a CPU hides two packages that only a GPU needs.
+
 `engines.py` and `guard.py` change nothing: they use vLLM's own registry of engines, and its `--middleware`.
 """
 

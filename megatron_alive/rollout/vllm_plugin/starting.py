@@ -1,4 +1,4 @@
-"""Puts off what vLLM would do while it starts until a request needs it, which may be never."""
+"""Spares a server work while it starts. `serve.py` does the same for its imports."""
 
 import mmap
 from contextlib import suppress
@@ -13,6 +13,21 @@ def copy_tokenizers_on_demand() -> None:
 
     make_pool = base.maybe_make_thread_pool
     base.maybe_make_thread_pool = lambda tokenizer, _copies: make_pool(tokenizer, 0)
+
+
+def repeat_dummy_rows() -> None:
+    """A CPU draws random numbers slowly and on one core, and the first weight sync replaces them all."""
+    from vllm.model_executor.model_loader import dummy_loader
+
+    draw = dummy_loader.initialize_single_dummy_weight
+
+    def draw_one_row(tensor: torch.Tensor, **options: Any) -> None:
+        if tensor.dim() < 2:
+            return draw(tensor, **options)
+        draw(tensor.data[:1], **options)
+        tensor.data[1:] = tensor.data[:1]
+
+    dummy_loader.initialize_single_dummy_weight = draw_one_row
 
 
 def zero_the_cache_on_demand() -> None:
