@@ -226,7 +226,7 @@ def test_a_dry_run_prints_a_script_in_which_odd_values_stay_text(alive, tiny, tm
     assert srun[srun.index("--container-mounts") + 1].startswith("/a b:/a b,")
     assert "a secret" not in script
     assert {"#SBATCH --requeue", "#SBATCH --cpus-per-task=32", "export SRUN_CPUS_PER_TASK=32"} <= {*lines}
-    assert "# Node 2: 8 rank(s)\n# Node 3: 4 server(s) of TP 2" in script and "GPU-hours on 32 GPU(s)" in script
+    assert "# Node 4: 8 rank(s) and 2 server(s) of TP 4" in script and "GPU-hours on 32 GPU(s)" in script
     assert "does not exist here" in errors
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     assignments = "\n".join(line for line in lines if line.startswith(("export Odd=", "run_dir=")))
