@@ -1,6 +1,7 @@
 """A real server that quantises to FP8, or spreads its experts, against transformers with weights that we round."""
 
 import asyncio
+import json
 import os
 import re
 from pathlib import Path
@@ -21,8 +22,17 @@ from megatron_alive.rollout.client import Client
 from megatron_alive.rollout.command import check_given_servers
 from megatron_alive.rollout.request import Request
 from tests.rollout.test_families import LATENT, TOLERANCE
-from tests.rollout.test_weight_check import EXPERTS, Server, extended_by
-from tests.support.models import FAMILIES, load_model, response_logprobs, stored_tensors
+from tests.rollout.test_weight_check import EXPERTS, Server, extended_by, serving  # noqa: F401
+from tests.support import reference
+from tests.support.command import babble, read_lines
+from tests.support.models import (
+    FAMILIES,
+    assert_same_bits,
+    largest_difference,
+    load_model,
+    response_logprobs,
+    stored_tensors,
+)
 from tests.support.ranks import fork_the_drivers_ranks
 from tests.support.releases import rewritten
 from tools.bench.nccl_on_cpu import started_with_nccl
@@ -33,19 +43,19 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_servers")]
 PROMPT = np.arange(40, dtype=np.int32)
 FP8, SPREAD = "rollout.quantization=fp8", "rollout.expert_parallel=true"
 # No block then spans two projections or two workers, so the reference need not know how vLLM joins and cuts them.
-SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128}
+SIZES = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128}
 WIDTHS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 256, "linear_key_head_dim": 128}
 PRODUCTS = re.compile(r"_proj(_qkv|_z|_qkvz|_with_mqa)?(\.weight)?$|\.w\d\.weight$|put_linear\.weight$")
 
 
-def in_whole_blocks(tiny, family):
+def in_whole_blocks(tiny, family, **options):
     own = FAMILIES[family]
     sizes = SIZES | {"intermediate_size": 256} | {key: width for key, width in WIDTHS.items() if key in own}
     if "linear_key_head_dim" in own:
         sizes["linear_value_head_dim"] = 64
     if "kv_lora_rank" in own:
         sizes |= LATENT | {"q_lora_rank": own["q_lora_rank"] and 128}
-    return tiny(family, **sizes)
+    return tiny(family, **sizes, **options)
 
 
 def rounded(matrices):
@@ -62,7 +72,7 @@ def gap_to(folder, samples):
     model, prompt = load_model(folder), PROMPT.tolist()
     with torch.no_grad():
         gaps = [response_logprobs(model, prompt, s.response_ids.tolist()).numpy() - s.sampler_logprobs for s in samples]
-    return np.abs(gaps).mean()
+    return np.abs(np.concatenate(gaps)).mean()
 
 
 async def publish_and_sample(policies, step):
@@ -126,6 +136,34 @@ def test_two_workers_quantise_their_own_experts_at_each_sync_and_the_check_names
     syncing("qwen3_moe", "files", FP8, "rollout.tensor=2", extended_by("vllm_faults.Faults"), afterwards=break_it)
 
 
+def test_a_run_and_its_replay_weigh_importance_unasked_and_an_evaluation_says_what_it_scored(
+    alive, tiny, tmp_path, monkeypatch
+):
+    fork_the_drivers_ranks(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    model, trained = in_whole_blocks(tiny, "qwen3", babbles=True), Path("run/hf")
+    settings = [*babble(tmp_path, model), "run.steps=1", "optimizer.epsilon=1e-5", "selfplay.documents_per_step=2"]
+
+    def run(*arguments, status=0):
+        found, output, errors = alive(*arguments)
+        assert found == status, errors
+        return output + errors
+
+    assert "importance_weights=true" in run("train", *settings, "rollout.arguments=[-q, fp8_per_block]", status=2)
+    run("train", *settings, FP8, "run.dir=run", "run.record_samples=true")
+    steps = [read_lines(Path("run/samples/step_000001.jsonl"))]
+    for importance in (True, False):
+        plain, _ = reference.train(model, steps, "gspo", 3e-4, 4e-4, 2, 1e-3, 1e-5, importance=importance)
+        assert (largest_difference(plain, load_model(trained)) < 1e-4) == importance
+    run("train", "run/config.yaml", "run.replay=run", "run.dir=replayed")
+    assert_same_bits(trained, Path("replayed/hf"))
+
+    Path("sums.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}))
+    scoring = "eval", "run", "gsm8k", "--data=sums.jsonl", "--out=scores", "eval.max_tokens=4", "rollout.cpu_cache_gb=1"
+    assert "quantization: fp8" in run(*scoring, FP8)
+    assert "differ in: quantization" in run(*scoring, status=2)
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("family", "transport", "settings"),
@@ -146,3 +184,12 @@ def test_each_family_and_transport_keeps_its_routers_and_gates_and_takes_new_wei
     syncing, family, transport, settings
 ):
     syncing(family, transport, *settings)
+
+
+@pytest.mark.extended
+def test_cudas_class_for_qwen3_5_keeps_its_routers_and_gates_too(serving, tiny, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("TEST_MOE_BACKEND", "TRITON")
+    with serving(in_whole_blocks(tiny, "qwen3_5_moe"), FP8, extended_by("vllm_cuda_loaders.Described")) as server:
+        assert server.sync() == server.sync() == []
+        products = ["down_proj", "gate_up_proj", "in_proj_qkvz", "o_proj", "out_proj", "qkv_proj", "routed_experts"]
+        assert server.call("list_quantised") == [products]

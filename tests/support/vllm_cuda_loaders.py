@@ -36,3 +36,7 @@ class Described:
     def describe_model(self):
         model = self.get_model()
         return [type(model).__module__, model.model.layers[0].mlp.experts.moe_config.intermediate_size_per_partition]
+
+    def list_quantised(self):
+        tensors = self.get_model().named_parameters()
+        return sorted({name.split(".")[-2] for name, tensor in tensors if tensor.dtype == torch.float8_e4m3fn})

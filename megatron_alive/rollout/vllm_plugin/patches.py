@@ -4,17 +4,20 @@ On a GPU and on a CPU, in this file:
 
 - `report_logprobs_before_top_p`: vLLM would renormalise them over the nucleus, and the trainer does not.
 - `give_latent_norms_their_epsilon`: vLLM gives latent attention's inner norms another epsilon than transformers does.
-- `let_workers_check_their_weights` adds the two methods in `checksums.py`, which also wraps a model's `load_weights`.
+- `let_workers_check_their_weights` adds the two methods in `checksums.py`, which also wraps a model's `load_weights`
+  and its layers' quantising.
 - `share_prefixes_to_the_token` chooses the scheduler in `forking.py`: vLLM's would share only whole blocks.
 - `skip_the_vision_tower`: Qwen3.5's text model would refuse a multimodal folder's other weights.
 
-Only on a CPU, in `cpu.py`, `cpu_delta_net.py` and `cpu_worker.py`:
+Only on a CPU, in the files whose names start with `cpu`:
 
 - `CompiledCpuPlatform` loads the kernels that we compiled, since the wheel has none, and needs no Triton.
 - `multiply_few_rows_faster` makes up for the oneDNN products that those kernels lack.
 - `repack_experts_after_updates`: the MoE kernel would read synced weights as if they were packed.
 - `rotate_flat_heads`: the rotary kernel would misread latent attention's heads.
 - `replace_kernel`: the delta net's kernel refuses float32.
+- `replace_fp8_kernels`: vLLM's FP8 products need AMX, and it refuses them in float32.
+- `skip_other_workers_experts`: with expert parallelism, the MoE kernels would take every expert for their own.
 - `return_routes`: the runner would not say which experts it chose.
 - `SleepingCpuWorker`: the worker would ignore sleep, and so hide a wrong order of turns.
 
@@ -45,6 +48,8 @@ def report_logprobs_before_top_p() -> None:
         wrapper.worker.load_model(**options)
         if sampler := wrapper.worker.model_runner.sampler:  # Only the last pipeline stage has one.
             truncate_a_copy(sampler)
+        if verifier := getattr(wrapper.worker.model_runner, "rejection_sampler", None):  # with speculative decoding
+            verify_against_a_copy(verifier)
 
     # The class has no such method, and would pass the call on to its worker.
     setattr(WorkerWrapperBase, "load_model", load_model)  # noqa: B010
@@ -62,6 +67,23 @@ def truncate_a_copy(sampler: Any) -> None:
         return tokens, logits
 
     sampler._sample_random = sample_from_a_copy
+
+
+def verify_against_a_copy(verifier: Any) -> None:
+    """Guesses are checked by another sampler, which also takes log-probabilities from the truncated logits."""
+    states, verify = verifier.sampler.sampling_states, verifier._verify
+    truncate, whole = states.apply_top_k_top_p, []
+
+    def keep_and_truncate(logits: Any, rows: Any, requests: Any) -> Any:
+        if (states.top_p.np[requests] < 1).any():
+            whole.append(logits.clone())
+        return truncate(logits, rows, requests)
+
+    def verify_and_restore(*arguments: Any) -> tuple[Any, Any, Any]:
+        logits, tokens, counts = verify(*arguments)
+        return whole.pop() if whole else logits, tokens, counts
+
+    states.apply_top_k_top_p, verifier._verify = keep_and_truncate, verify_and_restore
 
 
 def let_workers_check_their_weights() -> None:

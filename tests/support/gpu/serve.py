@@ -48,9 +48,13 @@ def configure(arguments):
     async def run_server(parsed):
         config = AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
         states = [config.cache_config.mamba_ssm_cache_dtype, config.scheduler_config.max_num_seqs]
+        guesses = config.speculative_config
         found["class"] = config.model_config.architecture
         found.update(
             quantisation=config.model_config.quantization,
+            rounds=bool(config.model_config.quantization_config) or config.cache_config.cache_dtype != "auto",
+            guesses=guesses and [guesses.method, guesses.num_speculative_tokens, guesses.rejection_sample_method],
+            spreads=config.parallel_config.enable_expert_parallel,
             states=states if config.model_config.is_hybrid else None,
             platform=platforms.current_platform.device_type,
             dtype=str(config.model_config.dtype),
