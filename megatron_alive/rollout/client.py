@@ -20,6 +20,8 @@ from megatron_alive.rollout.api import Call, CallFailed, ServerApi
 from megatron_alive.rollout.request import Affinity, Completion, Request
 from megatron_alive.rollout.roster import Roster
 
+SHORT_REPLY_BYTES = 2**14  # To read one takes the event loop less time than to hand it to a thread.
+
 
 def requests_per_server(wanted: int, servers: int, other_sockets: int = 0) -> int:
     """Returns how many requests may be in flight to each server: `wanted`, unless there are too few sockets."""
@@ -117,6 +119,8 @@ class Client:
             if content is None:
                 continue
             try:
+                if len(content) < SHORT_REPLY_BYTES:
+                    return _read_completion(content, request, server.url)
                 return await off_the_loop(_read_completion, content, request, server.url)
             except _WrongReply as error:
                 self._roster.mark_lost(server.url, str(error))

@@ -131,7 +131,7 @@ class Masker:
     def without(self, *spans: str) -> str:
         """Returns the document with the mask wherever exact match would accept its text for one of the spans."""
         places = []
-        for span in spans:
+        for span in set(spans):
             key = canonical(span, self._case_sensitive)
             if _MEANINGFUL.search(str(key)):
                 places += [*self._occurrences(span), *self._whole(self._spellings(span, key))]
@@ -145,6 +145,8 @@ class Masker:
         wanted = " ".join(span.split())
         if places := self._whole(self._verbatim.find(wanted)):
             return places
+        if wanted.replace(" ", "") not in self._verbatim.text.replace(" ", ""):  # which is much quicker to rule out
+            return []
         places = self._whole(self._verbatim.without(OPTIONAL_SPACE).find(OPTIONAL_SPACE.sub("", wanted)))
         # The list 3, 250 is not the number 3,250.
         if places and exact_match(span, self._document[slice(*places[0])], self._case_sensitive):

@@ -86,7 +86,7 @@ class TaskReviews:
         if written is None:
             return attempt
         pattern, text = self.policy.prompts.config.reviewer.pattern, written.without_thinking
-        review = await off_the_loop(read_review, pattern, text, reviewed_text(fields), written.cut_off)
+        review = read_review(pattern, text, reviewed_text(fields), written.cut_off)
         return replace(attempt, review=written, critique=review.critique, score=review.score)
 
     async def of_chosen(self, attempts: Sequence[Attempt], chosen: set[int]) -> list[Attempt]:

@@ -39,7 +39,7 @@ class CachedEncoder:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        self._divider = self._encode_text(_DIVIDER)
+        self._divider = self._encode_text(_DIVIDER) or array("i", [-1])  # which no text then holds
         self._words = _Cache(self._encode_words)
         self._passages = _Cache(self._encode_passages)
 
@@ -97,7 +97,8 @@ def keeps_seams(description: dict[str, Any]) -> bool:
     if any(step["type"] != "NFC" for step in _steps(description["normalizer"], "normalizers")):
         return False
     model, steps = description["model"], _steps(description["pre_tokenizer"], "pretokenizers")
-    if model.get("dropout"):
+    # Another model, or one whose unknown token is missing, may fail on the divider.
+    if model["type"] != "BPE" or model["dropout"] or model["unk_token"] not in (None, *model["vocab"]):
         return False
     if [step["type"] for step in steps] == ["Metaspace"]:
         return steps[0]["replacement"] == _SPACE_MARK and (steps[0]["split"] or _never_merges_across(model))
@@ -132,8 +133,8 @@ def _has_spaces_only_first(pattern: str) -> bool:
 
 def _never_merges_across(model: dict[str, Any]) -> bool:
     """Tells whether a model that gets the whole text at once has no token in which a word's start follows a word."""
-    affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-    if model["type"] != "BPE" or affixed or model["ignore_merges"] or _SPACE_MARK not in model["vocab"]:
+    affixed = model["continuing_subword_prefix"] or model["end_of_word_suffix"]
+    if affixed or model["ignore_merges"] or _SPACE_MARK not in model["vocab"]:
         return False
     # Without a stand-in for it, an unknown character vanishes, and the spaces around it meet.
     has_bytes = model["byte_fallback"] and all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256))

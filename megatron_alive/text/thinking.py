@@ -31,6 +31,8 @@ def _markers(slash: str, edge: str) -> str:
 
 
 _OPENING = "|".join([*map(regex.escape, _PAIRS), _markers("", "start|begin")])
+# Muse's marker is found from its bracket. To try every t of a text would make the search four times as long.
+_OPENING = _OPENING.replace("to=self", r"(?<=\Kto=self)")
 _CLOSING = "|".join([*map(regex.escape, _PAIRS.values()), _markers("/", "end")])
 _MARKER = regex.compile(rf"(?P<opening>{_OPENING})|{_CLOSING}")
 _EDGE = regex.compile(r"(?i)start|begin")

@@ -20,6 +20,7 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.json_files import read_json
 from megatron_alive.text import harmony
 from megatron_alive.text.seams import CachedEncoder, keeps_seams
+from megatron_alive.text.spellings import Spellings
 from megatron_alive.text.templates import Piece
 
 Thinking = bool | str | None  # on or off, on with this reasoning effort, or as the chat template has it
@@ -101,6 +102,8 @@ class Tokenizer(PlainTokenizer):
         self._is_control = np.zeros(self.size, bool)
         self._is_control[list(self._controls)] = True
         self._cached = CachedEncoder(self._with_controls) if keeps_seams(description) else None
+        is_byte_level = isinstance(self._with_controls.decoder, tokenizers.decoders.ByteLevel)
+        self._spellings = Spellings(self._with_controls) if is_byte_level else None
         # The plain tokenizer's one added token, which no text holds. It stands in for a control token before a text.
         self._anchor = secrets.token_hex(16)
         self._backend.add_special_tokens([self._anchor])
@@ -286,17 +289,22 @@ class Tokenizer(PlainTokenizer):
 
         Ids past the tokenizer's vocabulary, which a padded model can sample, give no text.
         """
-        return self._with_controls.decode_batch([self._without_stop(ids)], skip_special_tokens=False)[0]
+        return self._decode(self._without_stop(ids))
 
     def decode_marked(self, ids: Sequence[int]) -> tuple[str, str]:
         """Returns the text, and a copy with blanks wherever ordinary tokens only spell a control token."""
         runs = [list(run) for _, run in groupby(self._without_stop(ids), self._controls.__contains__)]
-        texts = self._with_controls.decode_batch(runs, skip_special_tokens=False)
+        texts = list(map(self._decode, runs))
         marked = [
             text if run[0] in self._controls else self._control_pattern.sub(lambda found: " " * len(found[0]), text)
             for run, text in zip(runs, texts, strict=True)
         ]
         return "".join(texts), "".join(marked)
+
+    def _decode(self, ids: list[int]) -> str:
+        if self._spellings is not None:
+            return self._spellings.decode(ids)
+        return self._with_controls.decode_batch([ids], skip_special_tokens=False)[0]
 
     def _without_stop(self, ids: Sequence[int]) -> list[int]:
         return list(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)

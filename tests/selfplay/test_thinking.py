@@ -20,6 +20,7 @@ MARKERS = [
     ("<|channel>thought", "<channel|>"), ("<mm:think>", "</mm:think>"),
     ("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
     ("◁think▷", "◁/think▷"), ("<thought>", "</thought>"), ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("to=self<|message|>", "<|eom|>"),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
 ]  # fmt: skip
 WITH_EMPTY_BLOCK = CHAT_TEMPLATE.replace(

@@ -68,7 +68,9 @@ KEEP_SEAMS = {
     "digits first": {"pre_tokenizer": splitting(r"\p{N}{1,3}", GPT_OSS)},
     "prefix space": {"pre_tokenizer": Sequence([Digits(True), ByteLevel(True)])},
     "split metaspace": {"pre_tokenizer": Metaspace()},
-    "added spaces": {"added": [AddedToken("  "), AddedToken("\n "), AddedToken("tide", lstrip=True)]},
+    "added spaces": {
+        "added": [AddedToken("  "), AddedToken("\n "), AddedToken("é潮"), AddedToken("tide", lstrip=True)]
+    },
 }
 CROSS_SEAMS = {
     "no split": {"pre_tokenizer": ByteLevel(False, use_regex=False)},
@@ -176,11 +178,33 @@ def test_a_field_that_spells_a_control_token_stays_text_when_the_template_has_us
         assert tokenizer.decode(spelled.tolist()).strip() == f"It is {end} so then"
 
 
+@pytest.mark.parametrize(
+    "model",
+    [models.BPE({"a": 0}, []), models.BPE({"a": 0, "Ġ": 1}, [], unk_token="?"), models.WordLevel({"a": 0, "Ġa": 1})],
+)
+def test_a_vocabulary_need_not_hold_every_character(tmp_path, model):
+    backend = Backend(model)
+    backend.pre_tokenizer = ByteLevel(False)
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    assert_as_transformers(Tokenizer(tmp_path), [Piece("a a")])
+
+
 def test_a_field_that_a_normaliser_turns_into_a_control_token_stays_text(tmp_path):
     changed(normalizer=normalizers.NFC(), added=[AddedToken("<é>", normalized=True)]).save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
     (control,) = tokenizer.encode_pieces([Piece("<é>")])
     assert control not in tokenizer.encode_pieces([Piece("a <e\u0301> a", "query")])
+
+
+@pytest.mark.parametrize("kind", ["smollm2", "granite", "qwen3", "added spaces"])
+def test_any_ids_are_decoded_as_the_library_decodes_them(opened, kind):
+    """Every token is tried, then broken characters, and ids past the vocabulary."""
+    tokenizer, rng = opened(kind), random.Random(0)
+    single_bytes = tokenizer._hf.convert_tokens_to_ids(sorted(ByteLevel.alphabet()))
+    some = [*filter(None, single_bytes), *range(tokenizer.size - 10, tokenizer.size + 10)]
+    for ids in (list(range(tokenizer.size + 10)), [*rng.choices(some, k=50_000), tokenizer.size]):
+        is_same = tokenizer.decode(ids) == tokenizer._hf.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        assert is_same  # pytest would take minutes to show the difference
 
 
 def test_threads_may_share_a_cache_that_keeps_filling_up(opened, monkeypatch):
