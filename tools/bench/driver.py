@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,10 +36,11 @@ from megatron_alive.text.tokenizer import Tokenizer
 from tools.bench.figures import REPEATS, Figure, ratios, spread, timed
 from tools.bench.live import Recorded
 from tools.bench.ours import configured
-from tools.bench.stand_in import SPANS, replies
-from tools.bench.work import SMOL, prose
+from tools.bench.stand_in import SPANS, replies, writer
+from tools.bench.work import SMOL
 
 RANKS = 16
+STEPS = 2 * REPEATS  # that the corpus lasts
 
 
 class Driver:
@@ -45,8 +48,10 @@ class Driver:
 
     def __init__(self, scratch: Path, url: str, documents: int, length: int) -> None:
         self.tokenizer, corpus = Tokenizer(locate_model(SMOL)), scratch / "corpus.jsonl"
-        texts = [self.tokenizer.encode(f"{' '.join(SPANS)}. {prose(1000 + n, length // 8)}") for n in range(documents)]
+        write, spans = writer(self.tokenizer, length), " ".join(SPANS)
+        texts = [self.tokenizer.encode(f"{spans}. {self.tokenizer.decode(write(n))}") for n in range(STEPS * documents)]
         corpus.write_text("".join(json.dumps({"text": self.tokenizer.decode(t[: length - 1])}) + "\n" for t in texts))
+        self._progress = (Progress(step, step * documents) for step in range(STEPS))
         self._config = config = configured(
             f"model.path={SMOL}", f"data.path={corpus}", f"data.max_tokens={length}", f"run.dir={scratch}",
             f"selfplay.documents_per_step={documents}", f"prompts.solver.max_tokens={length}",
@@ -67,9 +72,13 @@ class Driver:
         self.policies = Policies([Policy(inputs.policy, None, servers)])
         self.live = Recorded(inputs, Stop())
 
+    def play(self) -> None:
+        """Each step has other documents and other replies."""
+        self.batch = self.live.play_alone(self.policies, next(self._progress))
+
     def step(self) -> None:
-        config = self._config
-        self.batch = batch = self.live.play_alone(self.policies, Progress())
+        self.play()
+        config, batch = self._config, self.batch
         updates = split_into_updates(batch.samples, config.objective)
         sharded = shard_updates(updates, actor_settings(config), self._architecture, importance_weights=False)
         self.sent = [len(pickle.dumps(own)) for own in sharded]
@@ -92,15 +101,15 @@ def measure(scratch: Path) -> Iterator[Figure]:
     own, bare = [], []
     with stand_in(1024) as url:
         driver = Driver(scratch, url, 32, 1024)
-        pool = replies(driver.tokenizer, 1024, with_logprobs=True)
+        reply = replies(driver.tokenizer, 1024)
         for _ in range(REPEATS):
             own.append(timed(driver.step, time.process_time))
-            bare.append(_bare_seconds(driver, pool))
+            bare.append(_bare_seconds(driver, reply))
     if len(driver.live.exchanges) != 8448:
         raise SystemExit(f"The driver did not do the stated work, but {len(driver.live.exchanges)} generations.")
     sent = f"{max(driver.sent) / 1e6:.1f} MB to the fullest of {RANKS} ranks"
     details = f"{spread(own)} of processor time against {spread(bare)}; {sent}"
-    yield Figure("The driver over bare JSON and tokenising", ratios(own, bare), "{:.2f}×", at_most=2, details=details)
+    yield Figure("The driver over bare JSON and tokenising", ratios(own, bare), "{:.2f}×", at_most=0.6, details=details)
 
 
 class _OnTheLoop(Executor):
@@ -121,28 +130,35 @@ def event_loop(scratch: Path) -> Iterator[Figure]:
     with stand_in(1024) as url:
         driver = Driver(scratch, url, 8, 1024)
         for _ in range(REPEATS):
-            own.append(timed(lambda: driver.live.play_alone(driver.policies, Progress()), time.thread_time))
+            own.append(timed(driver.play, time.thread_time))
             with patch.object(tasks, "_threads", _OnTheLoop()), patch.object(Client, "_send", with_logprobs):
-                baseline.append(timed(lambda: driver.live.play_alone(driver.policies, Progress()), time.thread_time))
+                baseline.append(timed(driver.play, time.thread_time))
     details = f"{spread(own)} of processor time against {spread(baseline)}"
     yield Figure(
         "The event loop's share of a step's work", ratios(own, baseline), "{:.0%}", at_most=0.25, details=details
     )
 
 
-def _bare_seconds(driver: Driver, pool: list[bytes]) -> float:
+def _bare_seconds(driver: Driver, reply: Callable[[int, bool], bytes]) -> float:
     """Each distinct prompt is tokenised once, each request written, and each reply read and detokenised."""
     tokenizer, requests = driver.tokenizer, [request for request, _ in driver.live.exchanges]
     prompts = {
         ids.tobytes(): ids for ids in [r.prompt_ids for r in requests] + [s.prompt_ids for s in driver.batch.samples]
     }
     texts = [tokenizer.decode(ids.tolist()) for ids in prompts.values()]
+    library = tokenizer._with_controls  # Our own way of decoding is part of what is measured.
 
-    def work() -> None:
+    def tokenise() -> None:
         for text in texts:
             tokenizer.encode(text)
-        for request in requests:
-            orjson.dumps({"token_ids": request.prompt_ids}, option=orjson.OPT_SERIALIZE_NUMPY)
-            tokenizer.decode(orjson.loads(pool[request.seed % len(pool)])["choices"][0]["token_ids"])
 
-    return timed(work, time.process_time)
+    def exchange(answered: list[tuple[Request, bytes]]) -> None:
+        for request, content in answered:
+            orjson.dumps({"token_ids": request.prompt_ids}, option=orjson.OPT_SERIALIZE_NUMPY)
+            library.decode_batch([orjson.loads(content)["choices"][0]["token_ids"]], skip_special_tokens=False)
+
+    seconds = timed(tokenise, time.process_time)
+    for some in batched(requests, 256):  # All the replies at once would take a gigabyte.
+        answered = [(request, reply(request.seed, True)) for request in some]
+        seconds += timed(partial(exchange, answered), time.process_time)
+    return seconds

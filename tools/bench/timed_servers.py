@@ -70,7 +70,8 @@ async def main(model: str, count: str) -> None:
     """Reads the times of a decoding step from its input, and prints the servers' ports when they are ready."""
     raise_file_limit()
     tokenizer, step_seconds = Tokenizer(Path(model)), json.loads(sys.stdin.readline())
-    pools = {wanted: replies(tokenizer, REPLY_TOKENS, wanted) for wanted in (False, True)}
+    reply = replies(tokenizer, REPLY_TOKENS)
+    pools = {wanted: [reply(seed, wanted) for seed in range(256)] for wanted in (False, True)}
     servers, ports = [TimedServer(step_seconds, pools) for _ in range(int(count))], []
     for server in servers:
         runner, listener = web.ServerRunner(web.Server(server.handle)), socket.create_server(("127.0.0.1", 0))  # type: ignore[arg-type]
