@@ -33,7 +33,7 @@ from megatron_alive.rollout.servers import ServerHolds
 from megatron_alive.selfplay.prompts import Prompts
 from megatron_alive.selfplay.sampler import Sampler
 from megatron_alive.text.tokenizer import Tokenizer
-from tests.support.command import babble, wait_for
+from tests.support.command import babble, descendants, wait_for
 from tests.support.models import load_model, response_logprobs
 from tests.support.ranks import actor_config, export, ranks
 
@@ -241,6 +241,14 @@ def test_nothing_listens_beyond_loopback_or_shows_the_key(served):
     assert any(path.name == "server-0.log" for path in files)
     assert not any(run_key() in " ".join(process.cmdline()) for process in family)
     assert not any(run_key().encode() in path.read_bytes() for path in files)
+
+
+@pytest.mark.skipif(bool(visible_gpus()), reason="only a CPU's cache is in host memory")
+def test_the_cache_takes_memory_only_where_it_is_used(served):
+    generate(served, 2)
+    regions = [region for process in descendants() for region in process.memory_maps(grouped=False)]
+    caches = [region for region in regions if region.perms == "rw-p" and region.size > 0.99 * 2**30]
+    assert caches and all(0 < cache.rss < cache.size / 2 for cache in caches)
 
 
 def test_an_incomplete_update_is_an_error(served, tmp_path):
