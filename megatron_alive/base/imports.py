@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,7 @@ def keep_transformers_to_tokenizers() -> None:
 
     It would import torch, torchvision and their compiler for a tokenizer, which takes longer than all a run's checks.
     """
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client comes with it, and reads this only once.
     with hidden("torch"):
         logging.disable(logging.WARNING)  # It warns that torch is missing.
         try:

@@ -26,6 +26,7 @@ from megatron_alive.base.key import KEY_VARIABLE, run_key
 from megatron_alive.base.tasks import POLL_SECONDS
 from megatron_alive.base.terminal import warn
 from megatron_alive.config.variants import resolve
+from megatron_alive.driver.inputs import do_without_torch
 from megatron_alive.launch import node
 from megatron_alive.launch.resources import Resources, Shortfall, find_shortfall, measured_resources
 from megatron_alive.launch.smoke.run import COLLECTIVE, RUN_STAGES, SmokeTest, of_stage
@@ -42,6 +43,7 @@ def main() -> int:
     submission = Submission.read(Path())
     if submission.cluster.is_local:
         threading.Thread(target=_stop_with_parent, args=[int(os.environ["ALIVE_PARENT"])], daemon=True).start()
+        _spare_imports(submission)
         return lead(partial(_work, submission, None, [measured_resources()]), Path("exit-0"))
 
     number = int(os.environ["SLURM_PROCID"])
@@ -49,9 +51,16 @@ def main() -> int:
         os.environ["HF_HUB_OFFLINE"] = "1"
     write_atomically(attempts_file(f"resources-{number}"), json.dumps(asdict(measured_resources())).encode())
     if number == 0:
+        _spare_imports(submission)
         return lead(partial(_drive, submission), attempts_file("exit"))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return exit_status(partial(_follow, submission, number))
+
+
+def _spare_imports(submission: Submission) -> None:
+    """Call it once the hub's variables are set. A smoke test compares with transformers' own model."""
+    if submission.kind == "training":
+        do_without_torch(submission.config)
 
 
 def _attempt() -> str:

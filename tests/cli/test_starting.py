@@ -22,7 +22,8 @@ import sys
 from megatron_alive.cli import main
 from megatron_alive.driver import processes
 def report(*_):
-    print("torch" in sys.modules, flush=True)
+    from huggingface_hub.constants import HF_HUB_DISABLE_TELEMETRY
+    print(HF_HUB_DISABLE_TELEMETRY, "torch" in sys.modules, flush=True)
     sys.exit(0)
 processes.local_agent = report
 sys.exit(main() or "It started nothing.")
@@ -74,9 +75,10 @@ def python(program, *arguments, **options):
     return result
 
 
-def test_the_driver_checks_a_run_without_torch_and_without_a_word_of_it(tiny, tmp_path):
+def test_the_driver_checks_a_run_without_torch_and_without_a_word_of_it(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY", raising=False)
     result = python(DRIVER, "train", *babble(tmp_path, tiny("qwen3")), cwd=tmp_path)
-    assert result.stdout.endswith("False\n") and "torch" not in result.stderr.lower()
+    assert result.stdout.endswith("True False\n") and "torch" not in result.stderr.lower()
 
 
 def test_a_users_function_can_still_load_a_model(tiny, tmp_path):
