@@ -10,16 +10,13 @@ from pathlib import Path
 from statistics import median
 
 from megatron_alive import train
-from megatron_alive.config.variants import resolve
 from megatron_alive.models.architecture import read_architecture
-from megatron_alive.process.placement import decide_sharing
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.samples import read_samples
-from megatron_alive.rollout.command import server_spec
 from megatron_alive.text.tokenizer import Tokenizer
 from tools.bench.figures import REPEATS, Figure, ratios, spread
-from tools.bench.machine import ON_GPU, peak_flops
-from tools.bench.ours import configured
+from tools.bench.machine import PEER_PRODUCTS, peak_flops
+from tools.bench.ours import configured, server_environment
 from tools.bench.work import endless_smol, prose, update_flops
 
 PROMPT, RESPONSES, RESPONSE = 512, 16, 64
@@ -51,14 +48,14 @@ def measure(scratch: Path) -> Iterator[Figure]:
     own, generating, updating = ([step[f"seconds/{key}"] for step in steps] for key in ("step", "selfplay", "update"))
     flops = update_flops(read_architecture(model), read_samples(RunFolder(run).samples_file(2), 2**31), shared=True)
 
-    # TRL's own vLLM gets the kernels and settings that ours has.
-    sharing = decide_sharing(resolve(config).models, config.rollout, ON_GPU, has_one_gpu=True)
-    environment = os.environ | server_spec(config, sharing, model, 0, True).environment
+    environment = os.environ | server_environment(config, model)
     result = scratch / "trl.json"
-    subprocess.run([sys.executable, "-m", "tools.bench.peer_trl", model, prompts, result], env=environment, check=True)
-    theirs = json.loads(result.read_text())[1:]
-    details = (
-        f"ours {spread(own)}: generating {median(generating):.1f} s, updating {median(updating):.1f} s at "
-        f"{flops / median(updating) / peak_flops():.0%} of peak; TRL with vLLM {spread(theirs)}"
-    )
-    yield Figure("A whole GRPO step", ratios(theirs, own), "{:.2f}×", at_least=5, details=details)
+    for products, label in PEER_PRODUCTS.items():
+        command = [sys.executable, "-m", "tools.bench.peer_trl", str(model), str(prompts), str(result), products]
+        subprocess.run(command, env=environment, check=True)
+        theirs = json.loads(result.read_text())[1:]
+        details = (
+            f"ours {spread(own)}: generating {median(generating):.1f} s, updating {median(updating):.1f} s at "
+            f"{flops / median(updating) / peak_flops():.0%} of peak; TRL with vLLM {spread(theirs)}"
+        )
+        yield Figure(f"A whole GRPO step against TRL{label}", ratios(theirs, own), "{:.2f}×", 5, details=details)

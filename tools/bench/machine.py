@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from megatron_alive.actor import utilisation
+from megatron_alive.base import cpu_products
 from megatron_alive.process.machine import HUGE_PAGES, visible_gpus
 from tools.bench.figures import timed
 
@@ -19,6 +20,16 @@ DTYPE = getattr(torch, PRECISION)
 ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1"} | (
     {"CUDA_VISIBLE_DEVICES": visible_gpus()[0]} if ON_GPU else HUGE_PAGES
 )
+
+# On some CPUs we multiply faster than torch does by itself. A peer gets those products too, so that a ratio says what
+# may hold on other devices. Where it is cheap, the peer is also measured as it is installed.
+PEER_PRODUCTS = {"ours": ""} | ({"stock": ", as installed"} if cpu_products.mkl_is_slow() and not ON_GPU else {})
+
+
+def choose_products(kind: str) -> None:
+    """Call it first in a peer's process, where our plugin of vLLM would otherwise choose."""
+    if kind == "stock":
+        cpu_products.mkl_is_slow = lambda: False
 
 
 def wait() -> None:
@@ -34,10 +45,11 @@ def peak_flops() -> float:
     if "BENCH_PEAK" in os.environ:
         return float(os.environ["BENCH_PEAK"])
 
-    def rate(size: int) -> float:
-        a, b, out = torch.randn(3, size, size, device=DEVICE, dtype=DTYPE)
+    cpu_products.use_faster_products()
 
-        return 2 * size**3 / min(timed(lambda: torch.mm(a, b, out=out)) for _ in range(8))
+    def rate(size: int) -> float:
+        a, b = torch.randn(2, size, size, device=DEVICE, dtype=DTYPE)
+        return 2 * size**3 / min(timed(lambda: a @ b) for _ in range(8))
 
     return max(map(rate, (768, 1024, 1536, 2048)))
 

@@ -21,9 +21,10 @@ from megatron_alive.models.architecture import read_architecture
 from megatron_alive.plan.recomputation import planned_recomputation
 from megatron_alive.plan.run import planned_run
 from megatron_alive.process.machine import visible_gpus
-from megatron_alive.process.placement import local_placement
+from megatron_alive.process.placement import decide_sharing, local_placement
 from megatron_alive.records.folder import RunFolder
-from tools.bench.machine import PRECISION
+from megatron_alive.rollout.command import server_spec
+from tools.bench.machine import ON_GPU, PRECISION
 
 if TYPE_CHECKING:
     from megatron_alive.actor.worker import Worker
@@ -54,6 +55,12 @@ def trainer(model: Path, *settings: str) -> Iterator[Actor]:
     config = trainer_config(model, *settings)
     with started(config, ModelInputs(resolve(config).models[0], model, read_architecture(model))) as policies:
         yield policies.take_turn(policies.main)
+
+
+def server_environment(config: Config, model: Path) -> dict[str, str]:
+    """Gives a peer's own vLLM the kernels, the plugin and the settings that our servers have."""
+    sharing = decide_sharing(resolve(config).models, config.rollout, ON_GPU, has_one_gpu=True)
+    return server_spec(config, sharing, model, 0, True).environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def worker_here(config: Config, model: Path, scratch: Path) -> "Worker":

@@ -13,7 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
 
 from tools.bench.grpo import PROMPT, RESPONSE, RESPONSES, coin
-from tools.bench.machine import DTYPE, ON_GPU, PRECISION, wait
+from tools.bench.machine import DTYPE, ON_GPU, PRECISION, choose_products, wait
 
 
 class Clock(TrainerCallback):
@@ -34,7 +34,8 @@ def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) ->
     return [float(coin(text)) for text in completions]
 
 
-def main(model: str, prompts: str, result: str) -> None:
+def main(model: str, prompts: str, result: str, products: str) -> None:
+    choose_products(products)
     texts = [json.loads(line)["question"] for line in Path(prompts).read_text().splitlines()]
     texts[0] = texts[0][:100]  # The first step only warms up.
     batch, clock = RESPONSES if ON_GPU else 2, Clock()
