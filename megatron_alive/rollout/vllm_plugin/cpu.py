@@ -17,8 +17,9 @@ class CompiledCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         torch.ops.load_library(os.environ[KERNELS_VARIABLE])
-        # The library is built for AVX2, and vLLM would otherwise ask it for AMX kernels on a machine that has AMX.
+        # The library is built for AVX2, and vLLM would otherwise ask it for the kernels of AMX and AVX-512.
         torch.cpu._is_amx_tile_supported = lambda: False
+        torch.cpu._is_avx512_bf16_supported = lambda: False
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
