@@ -18,6 +18,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TextIO
 from uuid import uuid4
@@ -198,7 +199,8 @@ def _supervise(spec_file: Path, status_file: Path, host: str, spared: int, ports
     """Starts the process for each new attempt, and reports its address and its exit status."""
     status: dict[str, Any] = {}  # empty while there is no spec
     child = None
-    while not _input_closes_within(POLL_SECONDS):
+    pauses = chain([0], repeat(POLL_SECONDS))  # On one machine, the first spec is there before the agent.
+    while not _input_closes_within(next(pauses)):
         reported = status
         spec = _read_if_present(spec_file)
         if status and not spec_file.exists():

@@ -65,6 +65,13 @@ import vllm.model_executor.kernels.linear
 print(gc.get_stats()[2]["collections"] <= 1, gc.get_threshold() == (700, 10, 10))
 print("xgrammar" in sys.modules, "ml_dtypes" in sys.modules, "cutlass" in sys.modules)
 """
+# As a GPU's server starts its engine. Its main module would be this one, had it been run with -m.
+SPAWNING = """
+import gc, importlib.util, multiprocessing, sys
+sys.modules["__main__"].__spec__ = importlib.util.find_spec("megatron_alive.rollout.vllm_plugin.serve")
+with multiprocessing.get_context("spawn").Pool(1) as pool:
+    print(pool.apply_async(gc.get_threshold).get(60)[0] > 10**6)
+"""
 
 
 def python(program, *arguments, **options):
@@ -107,3 +114,7 @@ def test_a_cpu_server_leaves_out_a_gpus_packages_and_collects_again_after_its_im
     spec = server_spec(config, decide_sharing(resolve(config).models, config.rollout, False), tiny("qwen3"), 64, False)
     result = python(SERVER, spec.command[2], "serve", "--help", env=os.environ | spec.environment)
     assert result.stdout.endswith("True True\nTrue False False\n")
+
+
+def test_a_process_that_a_server_spawns_postpones_its_collections_too():
+    assert python(SPAWNING).stdout == "True\n"

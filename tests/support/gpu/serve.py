@@ -40,8 +40,10 @@ def configure(arguments):
     from vllm import platforms
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.cli import main, serve
+    from vllm.entrypoints.cli import serve
     from vllm.usage.usage_lib import UsageContext
+
+    from megatron_alive.rollout.vllm_plugin.serve import main
 
     found = {}
 
@@ -71,7 +73,7 @@ def configure(arguments):
 
     serve.run_server = run_server
     sys.argv[1:] = arguments
-    main.main()
+    main()
     return found
 
 
