@@ -1,5 +1,6 @@
 """Checks that a run may go on from what is in its folder, and loads the newest intact checkpoint into its actors."""
 
+import json
 import time
 from dataclasses import dataclass
 from functools import reduce
@@ -10,15 +11,18 @@ from megatron_alive.base.errors import UserError
 from megatron_alive.base.terminal import warn
 from megatron_alive.checkpoint.lora_record import check_same_adapters
 from megatron_alive.checkpoint.manifest import MANIFEST, DamagedCheckpoint, read_manifest, verify_checksums
-from megatron_alive.config.schema import CheckpointConfig
+from megatron_alive.config.keys import DEFAULTS, flatten
+from megatron_alive.config.schema import CheckpointConfig, Config
 from megatron_alive.driver.earlier_reading import is_only_read_anew
 from megatron_alive.driver.inputs import Inputs
 from megatron_alive.driver.policies import Policies
 from megatron_alive.driver.sources import Progress
 from megatron_alive.records.batch import AHEAD, Batch, read_ahead
 from megatron_alive.records.folder import Budget, RunFolder, by_step, generated_tokens
-from megatron_alive.records.saved_config import Change, find_changes
+from megatron_alive.records.saved_config import Change, began_in_format_1, find_changes, read_saved_settings
 from megatron_alive.selfplay.trust import Evidence
+
+LAYOUT = "parallel.", "actor.row_tokens", "rollout.servers", "rollout.tensor", "rollout.colocate"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ def check_earlier_run(inputs: Inputs) -> None:
     if folder.saved_step() or folder.exported_step():
         _check_changes(changes, folder, inputs.config.run.accept_changes)
         _check_budget(folder, inputs.budget)
+        _warn_of_new_turns(inputs.config, folder)
         return
     if folder.has_staged_warmup():
         # Nothing has learnt from the teacher yet. Of its settings, only this one shapes what was generated.
@@ -49,6 +54,18 @@ def check_earlier_run(inputs: Inputs) -> None:
         _check_changes(relevant, folder, inputs.config.run.accept_changes)
     if folder.read_metrics():
         warn("The earlier attempt in this folder saved no checkpoint. Starting again; its records move to logs/.")
+
+
+def _warn_of_new_turns(config: Config, folder: RunFolder) -> None:
+    """The GPU recipes were not always colocated, so the same command may now need much more host memory."""
+    saved, now = read_saved_settings(folder), flatten(config.model_dump(mode="json"))
+    if config.rollout.colocate and not saved.get("rollout.colocate") and began_in_format_1(folder):
+        earlier = {key: saved.get(key, DEFAULTS[key]) for key in now if key.startswith(LAYOUT)}
+        settings = [f"{key}={json.dumps(value)}" for key, value in earlier.items() if value != now[key]]
+        warn(
+            f"{folder.path} goes on colocated, which it was not. That needs more host memory, which `alive plan` "
+            f"estimates. To keep its layout, add: {' '.join(settings)}"
+        )
 
 
 def _check_changes(changes: list[Change], folder: RunFolder, accept_changes: bool) -> None:

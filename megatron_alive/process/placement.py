@@ -18,6 +18,10 @@ LOOPBACK = "127.0.0.1"
 # The fraction of a GPU that servers take unless `rollout.memory_share` is set: in turns with the trainer, and alone.
 COLOCATED_SERVER_MEMORY = 0.8
 OWN_SERVER_MEMORY = 0.85
+HOW_TO_SEPARATE = (
+    "set rollout.colocate=false and divide the GPUs by parallel.data and rollout.servers. "
+    "With --gpus N, `alive plan` and `alive launch` find a layout"
+)
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,10 @@ def local_placement(models: Sequence[RunModel], rollout: RolloutConfig, gpus: Se
     if gpus and placement.slots_per_node > len(gpus):
         ranks, workers = placement.count("trainer", 0), placement.count("server", 0)
         if not ranks:
-            raise UserError(f"This machine has {len(gpus)} GPU(s), but rollout.servers × tensor is {workers}.")
+            raise UserError(
+                f"This machine has {len(gpus)} GPU(s), but rollout.servers × tensor is {workers}. "
+                f"Lower {'rollout.tensor' if rollout.tensor > len(gpus) else 'those'}."
+            )
         both = ", for both models" if len(models) > 1 else ""
         colocating = "" if sharing.colocated else ", set rollout.colocate=true"
         raise UserError(
@@ -179,7 +186,7 @@ def decide_sharing(
     wants_files = rollout.transport == "files"
     if syncs_weights and (rollout.colocate or (has_one_gpu and starts_servers)):
         if rollout.colocate:
-            cause, way_out = "rollout.colocate is true", "set rollout.colocate=false"
+            cause, way_out = "rollout.colocate is true", HOW_TO_SEPARATE
         else:
             cause, way_out = "The trainer and the servers take turns on this machine's one GPU", "use more GPUs"
         if reasons := list(_reasons_against_turns(models, rollout, on_gpu)):

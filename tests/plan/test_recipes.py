@@ -12,11 +12,8 @@ HEADLINE = "qwen3-30b-a3b-base"
 SEPARATE = f"{HEADLINE}-separate"  # It is for hosts with little memory.
 SMALL_HOST_GB = 64
 OF_THE_30B = [recipe for recipe in GPU_RECIPES if recipe.startswith(HEADLINE)]
-OTHER_NAMES = {
-    f"{HEADLINE}-80gb": HEADLINE,
-    f"{HEADLINE}-colocated": HEADLINE,
-    "qwen3-30b-a3b-instruct-80gb": "qwen3-30b-a3b-instruct",
-}
+OTHER_NAMES = {f"{HEADLINE}-colocated": HEADLINE}
+AS_RELEASED = f"{HEADLINE}-80gb", "qwen3-30b-a3b-instruct-80gb"  # Documented commands build on their layout.
 
 
 def differences(recipe, other):
@@ -24,7 +21,7 @@ def differences(recipe, other):
     return {key for key in ours if ours[key] != theirs[key]} - {"run.dir"}
 
 
-@pytest.mark.parametrize("recipe", [recipe for recipe in GPU_RECIPES if recipe not in OTHER_NAMES])
+@pytest.mark.parametrize("recipe", [recipe for recipe in GPU_RECIPES if recipe not in (*OTHER_NAMES, *AS_RELEASED)])
 def test_no_layout_on_its_gpus_is_5_percent_faster(recipe):
     config = load_config(recipe, *[f"plan.host_memory_gb={SMALL_HOST_GB}"] * (recipe == SEPARATE))
     plan = make_plan(config)
@@ -32,6 +29,13 @@ def test_no_layout_on_its_gpus_is_5_percent_faster(recipe):
     assert plan.price.expected_hours < 1.05 * best_layout(config, plan.price.gpus).expected_hours
     if recipe != SEPARATE and not config.rollout.max_staleness:
         assert plan.trainer_gpus == plan.server_gpus == plan.price.gpus
+
+
+@pytest.mark.parametrize("recipe", AS_RELEASED)
+@pytest.mark.parametrize("settings", [["rollout.max_staleness=1"], ["parallel.tensor=2", "parallel.data=4"]])
+def test_the_last_releases_commands_still_divide_32_gpus(recipe, settings):
+    plan = make_plan(load_config(recipe, *settings))
+    assert (plan.trainer_gpus, plan.server_gpus, plan.price.gpus) == (16, 16, 32)
 
 
 def test_a_models_recipes_differ_only_in_their_layouts_and_lags():

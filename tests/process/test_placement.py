@@ -56,6 +56,8 @@ def test_servers_without_a_trainer_start_from_the_first_gpu_and_take_no_turns():
     assert gpus_of(8, "qwen3-30b-a3b-base-1node", trains=False) == (["a,b,c,d", "e,f,g,h"], "nccl")
     with pytest.raises(UserError, match=r"has 4 GPU\(s\), but rollout.servers × tensor is 8"):
         gpus_of(4, "qwen3-30b-a3b-base-1node", trains=False)
+    with pytest.raises(UserError, match=r"tensor is 2. Lower rollout.tensor"):
+        gpus_of(1, "qwen3-4b", "rollout.servers=1", trains=False)
 
 
 def test_without_gpus_the_sides_take_turns_at_the_cores_unless_they_overlap(monkeypatch):

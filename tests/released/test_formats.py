@@ -9,6 +9,7 @@ import pytest
 from megatron_alive import load_config
 from megatron_alive.config.keys import with_values
 from megatron_alive.driver.preflight import preflight, settled
+from megatron_alive.driver.resuming import check_earlier_run
 from megatron_alive.records.folder import RunFolder
 from megatron_alive.records.saved_config import as_it_began, find_changes, write_config
 from megatron_alive.rollout.client import Client
@@ -108,6 +109,16 @@ def test_it_holds_nothing_out_where_its_gpu_recipe_now_would():
     assert as_it_began(load_config("qwen3-8b"), RunFolder("new")).eval.heldout_documents == 256
     assert as_it_began(load_config("recipe.yaml", "eval.every=50"), RunFolder(RUN)).eval.every == 50
     assert not settled(load_config("qwen3-8b", "sft", "run.dir=run")).generates
+
+
+@pytest.mark.parametrize("fixture", ["format_1_last"], indirect=True)
+def test_it_is_told_how_to_keep_its_layout_where_its_recipe_is_now_colocated(capsys):
+    recipe = "recipe.yaml", NO_TEACHER, "rollout.colocate=true", "parallel.data=2"
+    check_earlier_run(preflight(load_config(*recipe)))
+    advice = capsys.readouterr().err.partition("To keep its layout, add: ")[2].split()
+    assert advice == ["parallel.data=1", "rollout.colocate=false"]
+    check_earlier_run(preflight(load_config(*recipe, *advice)))
+    assert "colocated" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fixture", ["format_1_last"], indirect=True)
