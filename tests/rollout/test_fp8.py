@@ -53,8 +53,11 @@ def in_whole_blocks(tiny, family, **options):
     sizes = SIZES | {"intermediate_size": 256} | {key: width for key, width in WIDTHS.items() if key in own}
     if "linear_key_head_dim" in own:
         sizes["linear_value_head_dim"] = 64
+    if "n_routed_experts" in own:  # The shared expert is so many times as wide as another.
+        sizes["n_shared_experts"] = 2
     if "kv_lora_rank" in own:
         sizes |= LATENT | {"q_lora_rank": own["q_lora_rank"] and 128}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}  # Two queries of 192 make whole blocks.
     return tiny(family, **sizes, **options)
 
 
@@ -175,6 +178,9 @@ def test_a_run_and_its_replay_weigh_importance_unasked_and_an_evaluation_says_wh
         ("mixtral", "files", [FP8, "rollout.tensor=2"]),
         ("gpt_oss", "files", [SPREAD, "rollout.tensor=2"]),
         ("deepseek_v3", "files", [SPREAD, "rollout.tensor=2"]),
+        ("deepseek_v3", "files", [FP8, SPREAD, "rollout.tensor=2"]),
+        ("qwen2_moe", "files", [FP8, SPREAD, "rollout.tensor=2"]),
+        ("glm4_moe", "files", [FP8, SPREAD, "rollout.tensor=2"]),
         ("granitemoe", "files", [SPREAD, "rollout.tensor=2"]),
         *((family, "files", [FP8]) for family in FAMILIES if family != "gpt_oss" and not family.endswith("_text")),
     ],

@@ -58,7 +58,8 @@ def report_weights(wrapper: Any) -> dict[str, Any]:
     # A parameter may have several names, as a tied head has.
     first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
     aliases = {name: first_names[id(tensor)] for name, tensor in tensors.items()}
-    targets = {source: [aliases.get(name, name) for name in names] for source, names in targets.items()}
+    # DeepSeek's loader reports another worker's expert as loaded, under a name that no parameter has.
+    targets = {source: [aliases[name] for name in names if name in aliases] for source, names in targets.items()}
     summed = {aliases[name] for name, _ in model.named_parameters()}.union(*targets.values())
     checksums = {name: checksum(tensor) for name, tensor in tensors.items() if name in summed}
     layers = _quantising_layers(model)

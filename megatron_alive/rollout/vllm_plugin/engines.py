@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from megatron_alive.rollout.vllm_plugin.shared_buffer import Handle, device_name, finish_copies, open_buffer
 
@@ -63,8 +64,9 @@ class _BucketEngine(WeightTransferEngine):
         pass
 
     def _load(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        # Copies, since vLLM keeps a tensor until its layer is complete, and the bucket is gone by then.
-        self.model.load_weights((name, tensor.to(self.device, copy=True)) for name, tensor in tensors.items())
+        # When vLLM reloads layer by layer, as for FP8, it keeps a tensor until after its bucket is gone.
+        is_kept = not reloads_directly(self.model)
+        self.model.load_weights((name, tensor.to(self.device, copy=is_kept)) for name, tensor in tensors.items())
         self._missing -= tensors.keys()
 
 
