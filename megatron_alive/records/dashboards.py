@@ -109,7 +109,7 @@ def _read_scalars(content: bytes) -> Iterator[tuple[int, str, float, int]]:
 
     TensorBoard's own reader tells no positions, and computes its checksums in Python, as slowly as it writes.
     """
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboard.compat.proto.event_pb2 import Event
 
     end = 0

@@ -89,7 +89,7 @@ def test_a_failure_at_each_point_where_the_loop_waits_loses_no_step(replay, aliv
 
 def test_an_exit_beside_a_save_lets_it_finish_and_starts_no_second_one(replay, monkeypatch):
     """SystemExit in any task cancels the loop's wait for the save, but not the save."""
-    save, write, asked, writes = Checkpoints._save, Checkpoints._write, [], []
+    save, write, asked, writes = Checkpoints.save, Checkpoints._write, [], []
 
     def write_once_asked_again(*arguments, **options):
         writes.append(True)
@@ -101,7 +101,7 @@ def test_an_exit_beside_a_save_lets_it_finish_and_starts_no_second_one(replay, m
             await asyncio.sleep(0.01)
         return sys.exit(3) if step else []
 
-    monkeypatch.setattr(Checkpoints, "_save", lambda *arguments: (asked.append(True), save(*arguments)))
+    monkeypatch.setattr(Checkpoints, "save", lambda *arguments: asked.append(True) or save(*arguments))
     monkeypatch.setattr(Checkpoints, "_write", write_once_asked_again)
     monkeypatch.setattr(PeriodicEvaluation, "answer", exit_during_the_save)
     with pytest.raises(SystemExit):
