@@ -1,6 +1,7 @@
 """What the servers are asked for, by `rollout`'s settings or by vLLM's own options, and which of it a run may have."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,6 +61,9 @@ def argument_problems(rollout: RolloutConfig) -> Iterator[str]:
             "rollout.arguments asks for speculative decoding, but not by the method ngram. A weight sync neither "
             "sends nor keeps a draft model's weights. Use rollout.speculative_tokens."
         )
+    counts = [str(value) for key, value in own if key == "num_speculative_tokens"]
+    if own and not (counts and all(re.fullmatch(r"[1-9][0-9]{0,8}", count) for count in counts)):
+        yield "rollout.arguments asks for speculative decoding, which needs a whole num_speculative_tokens above 0."
     if own and rollout.speculative_tokens:
         yield "rollout.arguments asks for speculative decoding, and rollout.speculative_tokens is set too. Keep one."
 
@@ -82,7 +86,10 @@ def feature_problems(tensor: int, architecture: Architecture, rollout: RolloutCo
     if is_spread and architecture.experts % tensor:
         yield f"rollout.tensor is {tensor}, which does not divide the {architecture.experts} experts that it spreads."
     if speculation(rollout) and architecture.features.delta_net:
-        yield "A model with delta nets cannot speculate: shared prefixes' states allow no guesses. Leave it off."
+        yield (
+            "Speculative decoding is not supported for a model with delta nets. "
+            "Set rollout.speculative_tokens=0, and ask for none in rollout.arguments."
+        )
     if rollout.quantization == "fp8":
         yield from _fp8_problems(tensor, architecture, is_spread)
 

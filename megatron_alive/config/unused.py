@@ -18,6 +18,7 @@ from megatron_alive.config.schema import (
     SourceConfig,
     Term,
 )
+from megatron_alive.config.serving import speculation
 from megatron_alive.config.variants import ExternalModel, Phases, Replay, Resolved, ServedModel, resolve
 
 # Why some settings have no effect, and which.
@@ -94,6 +95,8 @@ def unused_settings(config: Config) -> Iterator[Cause]:
     if not any(model.servers for model in resolved.models):
         started = ["rollout.python", "rollout.memory_share", "rollout.cpu_cache_gb", "rollout.arguments"]
         yield "the run starts no server", [*started, "rollout.expert_parallel", "rollout.speculative_tokens"]
+    if not speculation(config.rollout):
+        yield "rollout.speculative_tokens is 0", ["plan.accepted_share"]
     if config.rollout.tensor == 1:
         yield "rollout.tensor is 1", ["rollout.expert_parallel"]
     for section, urls in (("rollout", config.rollout.urls), ("constructor", config.constructor.urls)):

@@ -60,6 +60,8 @@ def test_lossy_speculation_is_refused_however_it_is_spelled(arguments):
         (["-sc", '{"model": "a/draft"}'], "run.seed=0", "not by the method ngram"),
         (["-sc", "{broken"], "run.seed=0", "not by the method ngram"),
         (["-sc.prompt_lookup_min=2"], "rollout.speculative_tokens=2", "Keep one"),
+        (["--spec-method=ngram"], "run.seed=0", "whole num_speculative_tokens"),
+        (["--spec-method=ngram", "-sc.num_speculative_tokens=x"], "run.seed=0", "whole num_speculative_tokens"),
         (["--config", "lossy.yaml"], "run.seed=0", "neither checked nor stored"),
         (["--quantization", "mxfp4"], FP8, "Keep the setting"),
     ],
@@ -132,3 +134,9 @@ def test_on_a_gpu_fp8_needs_bfloat16():
 def test_stored_answers_are_known_by_their_servers_quantisation():
     plain, fp8 = (load_config("model.path=m", *settings) for settings in ([], [FP8]))
     assert own_serving(fp8.model, fp8.rollout) == own_serving(plain.model, plain.rollout) | {"quantization": "fp8"}
+
+
+def test_a_share_of_accepted_guesses_has_no_effect_without_guesses(capsys):
+    for tokens in (0, 2):
+        load_config("model.path=m", "plan.accepted_share=0.3", f"rollout.speculative_tokens={tokens}")
+        assert ("plan.accepted_share has no effect" in "".join(capsys.readouterr())) == (tokens == 0)
