@@ -14,7 +14,7 @@ selfplay:
 optimizer:
   lr: 1.0e-5
 actor:
-  row_tokens: 320    # keeps the run within 10 GB
+  row_tokens: 640    # holds most steps whole, and keeps the run within 10 GB
 rollout:
   cpu_cache_gb: 1
   memory_share: 0.3  # A GPU may be driving a display too.
