@@ -16,6 +16,7 @@ from megatron_alive.config.keys import with_values
 from megatron_alive.config.recipes import overrides_in, read_and_warn, read_config
 from megatron_alive.config.rules import endpoint_problems
 from megatron_alive.config.schema import Config, DataConfig, EvalConfig
+from megatron_alive.config.serving import device_problems, uncorrected_problems
 from megatron_alive.config.variants import resolve
 from megatron_alive.corpus.files import hub_name
 from megatron_alive.corpus.index import copy_index, usual_cache
@@ -66,6 +67,8 @@ def submission_of(
     if not cluster.is_local:
         with collecting(problems):
             _ = Submission(kind, config, cluster).placement  # Raises if the layout does not suit the nodes.
+        if kind != "evaluation" and any(model.servers for model in resolve(config).models):
+            problems += device_problems(config, on_gpu=cluster.gpus_per_node > 0)
     if kind == "smoke test" and config.teacher.stage != "live":
         problems.append("--smoke rehearses live steps. Leave out teacher.stage, or set teacher.warmup_steps=0.")
     if cluster.ssh.host:
@@ -120,6 +123,7 @@ def _check_out_of_reach(kind: Kind, config: Config, cluster: Cluster, problems: 
         check_what_is_here(config, problems, shares_files=not cluster.ssh.host)
         return
     problems += endpoint_problems(run.endpoints())
+    problems += uncorrected_problems(config)
     try:
         planned_model(config.model.path)
     except UserError:

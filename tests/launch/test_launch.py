@@ -73,6 +73,21 @@ def test_mistakes_in_the_cluster_file_and_the_recipe_are_listed_before_submittin
     assert "hunter2" not in errors
 
 
+@pytest.mark.parametrize(
+    ("settings", "gpus", "cause"),
+    [
+        (["rollout.quantization=fp8", "model.dtype=float32"], 8, "needs model.dtype=bfloat16"),
+        (["rollout.speculative_tokens=3"], 0, "speculates only on a GPU"),
+        (["rollout.arguments=[--kv-cache-dtype=fp8]", "objective.importance_weights=false"], 8, "correct for that"),
+    ],
+)
+def test_servers_that_the_job_would_refuse_are_refused_before_it_queues(alive, tmp_path, settings, gpus, cause):
+    command = "launch", "1x80gb", "data.path=corpus.jsonl", *cluster(tmp_path, gpus_per_node=gpus), "--dry-run"
+    assert alive(*command)[0] == 0
+    status, _, errors = alive(*command, *settings)
+    assert status == 2 and cause in errors
+
+
 def test_a_job_runs_its_copy_of_a_plugin_under_the_users_own_name(alive, tiny, tmp_path):
     settings = *babble(tmp_path, tiny("qwen3")), "selfplay.solver_reward=own.py:reward"
     assert "There is no file own.py" in alive("launch", *settings, *cluster(tmp_path), "--dry-run")[2]
