@@ -3,7 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import batched
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +21,9 @@ from tools.bench.lagging import random_grpo_run, server_on_another_core
 KINDS = "none", "hidden", "first"
 # Few and long responses make generation longer than a save, and keep the updates short.
 SIZES = "documents_per_step=1", "tasks_per_document=1", "solutions_per_task=4"
-RESPONSE_TOKENS = 160
+RESPONSE_TOKENS = 112
+# Of each kind in a repeat, which takes their median. Generation alone varies by more than a tenth of a save.
+ROUNDS = 3
 
 
 def measure(scratch: Path) -> Iterator[Figure]:
@@ -27,11 +31,12 @@ def measure(scratch: Path) -> Iterator[Figure]:
     settings = random_grpo_run(scratch, width=512, layers=8)
     settings += [*(f"selfplay.{size}" for size in SIZES), f"prompts.solver.max_tokens={RESPONSE_TOKENS}"]
     # The first save is left out, since it has no earlier checkpoint to prune.
-    kinds = ["first", *KINDS * REPEATS]
+    kinds = ["first", *KINDS * ROUNDS * REPEATS]
     with server_on_another_core(settings, scratch) as url:
         own = f"rollout.urls=[{url}]", f"run.dir={scratch / 'run'}", f"run.steps={len(kinds) + 1}"
         seconds = _stretches([*settings, *own, "checkpoint.every=1", "checkpoint.keep=1"], [*kinds, "none"])[1:]
-    none, hidden, first = (seconds[start :: len(KINDS)] for start in range(len(KINDS)))
+    by_kind = [seconds[start :: len(KINDS)] for start in range(len(KINDS))]
+    none, hidden, first = ([median(rounds) for rounds in batched(own, ROUNDS)] for own in by_kind)
     saves = [after - plain for plain, after in zip(none, first, strict=True)]
     added = [(beside - plain) / save for plain, beside, save in zip(none, hidden, saves, strict=True)]
     size = sum(file.stat().st_size for file in scratch.glob("run/checkpoints/step_*/*"))
