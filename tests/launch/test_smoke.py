@@ -95,6 +95,8 @@ NO_TASK = {"rate/usable": 0, "rate/invalid": 1}
         ((), [{}, {"logprob_gap": 0.15}], {"gap": "warning"}),
         (("model.dtype=float32",), [{}], {"gap": "FAILED"}),
         (("model.dtype=float32", "rollout.max_staleness=1"), [{}], {"gap": "warning"}),
+        (("model.dtype=float32", "rollout.quantization=fp8"), [{}], {"gap": "warning"}),
+        (("rollout.quantization=fp8",), [{"logprob_gap": 0.3}], {"gap": "FAILED"}),
         ((), [{"skipped_updates": 1}], {"steps": "FAILED"}),
         ((), [{"peak_gb": 79}], {"peak memory": "warning"}),
         ((), [{"rate/cut_off/solver": 0.9}], {"lengths": "warning"}),

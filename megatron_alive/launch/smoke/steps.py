@@ -94,6 +94,8 @@ def _gap(metrics: Lines, rollout: RolloutConfig, dtype: str) -> Check:
         return Check("ok", found)
     if rollout.max_staleness:
         return Check("warning", found, "Samples that lag can explain that. If not, try rollout.max_staleness=0.")
+    if rollout.quantization == "fp8":
+        return Check("warning", found, "FP8 weights can explain that. If not, try rollout.quantization=none.")
     # In bfloat16 an MoE's tokens can go to other experts, so a large gap may still be rounding.
     return Check("FAILED" if dtype == "float32" else "warning", found, GAP_REMEDY)
 

@@ -12,7 +12,8 @@ On a GPU and on a CPU, in this file:
 Only on a CPU, in the files whose names start with `cpu`:
 
 - `CompiledCpuPlatform` loads the kernels that we compiled, since the wheel has none, and needs no Triton.
-- `multiply_few_rows_faster` makes up for the oneDNN products that those kernels lack.
+- `multiply_few_rows_faster` makes up for the oneDNN products that those kernels lack, and switches on
+  `base/cpu_products.py`.
 - `repack_experts_after_updates`: the MoE kernel would read synced weights as if they were packed.
 - `rotate_flat_heads`: the rotary kernel would misread latent attention's heads.
 - `replace_kernel`: the delta net's kernel refuses float32.
