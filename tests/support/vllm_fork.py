@@ -9,7 +9,6 @@ import json
 import os
 import resource
 import runpy
-import select
 import shlex
 import signal
 import socket
@@ -19,6 +18,7 @@ import tempfile
 import traceback
 from contextlib import contextmanager
 from importlib import import_module
+from multiprocessing.connection import wait  # Unlike select, it takes descriptors past 1,023.
 from pathlib import Path
 
 MODULE = "megatron_alive.rollout.vllm_plugin.serve"
@@ -67,7 +67,7 @@ def ask(address, *arguments):
 def listen(listener):
     """Forks for each request, until this process's input closes."""
     with socket.socket(fileno=int(listener)) as listening:
-        while sys.stdin not in select.select([listening, sys.stdin], [], [])[0]:
+        while sys.stdin not in wait([listening, sys.stdin]):
             with listening.accept()[0] as connection:
                 message, (log,), _, _ = socket.recv_fds(connection, REQUEST_BYTES, 1)
                 request = json.loads(message)
@@ -114,7 +114,7 @@ def _start_server(request, log):
 
 def _watch(connection, server):
     """Ends the server and its workers when either it or the process that asked for it has ended."""
-    select.select([connection, os.pidfd_open(server)], [], [])
+    wait([connection, os.pidfd_open(server)])
     os.killpg(server, signal.SIGKILL)
     connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(server, 0)[1]))
 
