@@ -114,7 +114,7 @@ def _set_apart(
     """
     compared, others = [], []
     for item in samples:
-        if item.term.is_on_policy:
+        if item.term.is_tempered:
             compared.append(item)
         else:
             others.append(item)

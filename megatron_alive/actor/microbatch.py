@@ -66,7 +66,7 @@ class Microbatch:
             # The policy is the tempered distribution that was sampled; a likelihood term uses the model's own.
             temperatures = np.ones(len(row.labels), np.float32)
             for part in row.terms:
-                if part.term.is_on_policy:
+                if part.term.is_tempered:
                     temperatures[part.tokens] = temperature
             return token_scores(
                 select_rows(hidden.squeeze(1), self._tensor(row.sources)),

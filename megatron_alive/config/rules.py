@@ -62,6 +62,8 @@ def _eval_rules(settings: EvalConfig) -> Iterator[str]:
     yield from benchmark_problems(settings)
     if settings.every and not settings.is_wanted and "heldout_documents" not in settings.model_fields_set:
         yield "eval.every is set, but there is nothing to score. Set eval.heldout_documents or eval.benchmarks."
+    if settings.self_correction and settings.feedback:
+        yield "eval.self_correction and eval.feedback would each give an answer a critique. Keep one of them."
     samples = [settings.samples, *(custom.samples for custom in settings.custom.values())]
     if settings.temperature == 0 and any(own and own > 1 for own in samples):
         yield "eval.samples is above 1, but at eval.temperature=0 they would all be the same."
@@ -104,6 +106,8 @@ def _role_rules(selfplay: SelfPlayConfig, phases: Phases) -> Iterator[str]:
         yield "selfplay.solver is given, which needs selfplay.constructor=questions and selfplay.reviewer=none."
     if selfplay.constructor == "decoupled" and "constructor" not in terms:
         yield "selfplay.constructor is decoupled, but objective.terms would never train it. Use frozen."
+    if selfplay.shuffle_reviews and "reviewer" in terms:
+        yield "selfplay.shuffle_reviews would give the reviewer term the verdicts on other solutions. Keep one of them."
     if phases.turns and not ("constructor" in terms and len(terms) > 1):
         yield "objective.turns is set, but the run does not train both the constructor term and another."
 
@@ -158,8 +162,10 @@ def prompt_problems(prompts: PromptsConfig, task: str) -> Iterator[str]:
         "prompts.given_solution", prompts.given_solution, required=(), optional=("solution", "answer")
     )
     yield from template_problems("prompts.fcp.prefix", prompts.fcp.prefix, required=("critique",), optional=())
-    for hint, field in HINTS.items():
-        yield from template_problems(f"prompts.{hint}", getattr(prompts, hint), required=(field,), optional=())
+    for hint, fields in HINTS.items():
+        yield from template_problems(f"prompts.{hint}", getattr(prompts, hint), *fields)
+    yield from template_problems("prompts.self_review", prompts.self_review, ("question", "solution"), optional=())
+    yield from pattern_problems("prompts.citation", prompts.citation)
     for name, (required, optional) in FIELDS.items():
         role = getattr(prompts, name)
         if name == "constructor" and task == "problem":

@@ -36,7 +36,7 @@ OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?", re.
 # (clip_low, clip_high) for each algorithm: the paper's, and verl's for CISPO.
 USUAL_CLIPS = {"grpo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (0.2, 0.2)}
 Gpu = Annotated[str, BeforeValidator(standard_name)]
-Term = Literal["constructor", "solver", "fcp", "distill", "sft", "sdpo"]
+Term = Literal["constructor", "solver", "fcp", "distill", "sft", "sdpo", "retry", "reviewer"]
 Preset = Literal["wikipedia", "big-math", "webinstruct", "numinamath", "code-contests", "swe-smith"]
 CONSTRUCTORS = ("policy", "random", "questions", "frozen", "decoupled", "external")
 # The settings of a role that make up its prompt, and are written for each other.
@@ -200,6 +200,12 @@ class SelfPlayConfig(Section):
     """Masks the target and the solution's own answer in the critique of FCP's prompt, so that the model cannot learn
     to copy either from there.
     """
+    retries_per_task: Count = 4
+    """For the `retry` term, how many of a task's wrong solutions get a [second attempt](method.md#second-attempts)."""
+    retry_control: bool = False
+    """Repeats each second attempt with another task's critique, to [measure](method.md#second-attempts) what the
+    critiques tell. These attempts are not trained on, but they take time, and count as generated tokens.
+    """
     shuffle_reviews: bool = False
     """Shuffles the reviews at random among each task's solutions. This is a control, whose reviews tell nothing."""
     feedback: str = ""
@@ -252,6 +258,8 @@ class SelfPlayConfig(Section):
             "distill": self.reviewer == "teacher",
             "sft": True,
             "sdpo": self.solver == "policy",
+            "retry": self.reviewer != "none",
+            "reviewer": self.reviewer == "policy",
         }
         return possible[term]
 
@@ -399,9 +407,19 @@ class PromptsConfig(Section):
     """What follows the solver's template for the `sdpo` term's slow copy, if another solution of the task matches."""
     critique_hint: Name = "\n\nAn earlier attempt got this review:\n{critique}\n\nNow give a right solution."
     """What follows it if no other solution matches, but this one has a critique."""
+    retry_hint: Name = default_prompts.RETRY_HINT
+    """What follows the solver's template in a second attempt. Its fields are `{critique}` and `{solution}`."""
+    citation: Name = default_prompts.CITATION
+    """A regular expression whose one group finds words that refer to a review. A second attempt that has such words,
+    which its query lacks, is not trained on. The default knows only English.
+    """
+    self_review: Name = default_prompts.SELF_REVIEW
+    """With `eval.self_correction`, the prompt that asks for a critique without the target. Its fields are `{question}`
+    and `{solution}`. The critique has the reviewer's `max_tokens` and `stop`.
+    """
 
     def template(self, prompt: str) -> str:
-        """Returns the template of a role's prompt, of FCP's, or of the solver's with one of the two hints."""
+        """Returns the template of a role's prompt, of FCP's, or of the solver's with a hint."""
         if prompt in HINTS:
             return self.solver.template + getattr(self, prompt)
         if prompt == "fcp" and self.fcp.feedback_first:
@@ -418,6 +436,8 @@ class ObjectiveConfig(Section):
     """The loss terms that self-play trains. `constructor` and `solver` are the policy-gradient losses of those roles.
     Three are likelihood losses: `fcp` on each solution given its critique, `distill` on the teacher's reviews, and
     `sft` on the solutions that match their target. `sdpo` is [self-distillation](guides/experiments.md#sdpo-judge).
+    `retry` trains on [second attempts](method.md#second-attempts), and `reviewer` on
+    [the reviewer's verdicts](method.md#training-the-reviewer).
     """
     turns: tuple[Count, Count] | None = None
     """Trains the `constructor` term alone for the first number of steps, then the other terms for the second, and so
@@ -464,6 +484,10 @@ class ObjectiveConfig(Section):
     """
     distill_weight: NonNegative = 1.0
     """The coefficient of the `distill` term in the loss (λ3). That term is the likelihood of the teacher's reviews."""
+    retry_weight: NonNegative = 1.0
+    """The coefficient of the `retry` term. At 1, a second attempt weighs as much as a solution."""
+    reviewer_weight: NonNegative = 1.0
+    """The coefficient of the `reviewer` term. At 1, a review weighs as much as a solution."""
     constructor_kl: NonNegative = 0.0
     """The coefficient of the KL penalty to the starting weights on the constructor's outputs (α)."""
     solver_kl: NonNegative = 0.0
@@ -856,6 +880,10 @@ class EvalConfig(Section):
     feedback: str = ""
     """A positive critique on which every answer is conditioned, as a model that was trained by FCP alone needs.
     Held-out masks then get FCP's prompt, and a benchmark's question follows `prompts.fcp.prefix`.
+    """
+    self_correction: bool = False
+    """The model also reviews each of its answers, without the reference, and answers again. The results then give its
+    [self-correction](guides/evaluation.md#self-correction). It takes about three times the tokens.
     """
     livecodebench: LiveCodeBenchConfig = LiveCodeBenchConfig()
     generate_only: Free[bool] = False

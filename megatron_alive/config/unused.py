@@ -109,6 +109,10 @@ def unused_settings(config: Config) -> Iterator[Cause]:
     yield from _of_objective(config.objective, trained)
     if "fcp" not in phases.terms and not (selfplay.feedback or config.eval.feedback):
         yield "nothing is played or trained under a critique", _keys("prompts.fcp.*")
+    if not config.eval.self_correction:
+        yield "eval.self_correction is false", ["prompts.self_review"]
+        if "retry" not in trained:
+            yield "nothing gets a second attempt", ["prompts.retry_hint"]
     if not config.lora.rank:
         yield "lora.rank is 0", ["lora.alpha", "lora.targets"]
     else:
@@ -191,6 +195,8 @@ def _of_objective(objective: ObjectiveConfig, trained: frozenset[str]) -> Iterat
         "solver": ["objective.solver_kl", "objective.drop_unsolved", "selfplay.solver_reward"],
         "fcp": ["objective.fcp_weight"],
         "distill": ["objective.distill_weight"],
+        "retry": ["objective.retry_weight", "selfplay.retries_per_task", "selfplay.retry_control", "prompts.citation"],
+        "reviewer": ["objective.reviewer_weight"],
     }
     for term, keys in of_term.items():
         if term not in trained:
@@ -198,7 +204,7 @@ def _of_objective(objective: ObjectiveConfig, trained: frozenset[str]) -> Iterat
     if idle := [term for term in objective.terms if term not in trained]:
         yield f"the chosen roles give no samples for {' or '.join(idle)}", ["objective.terms"]
     clips = ["objective.clip_low", "objective.clip_high"]
-    if not trained & {"constructor", "solver"}:
+    if not trained & {"constructor", "solver", "retry", "reviewer"}:
         surrogate = "objective.algorithm", "objective.loss", "objective.entropy_bonus", "objective.*_band"
         yield "no policy term trains", _keys(*surrogate, *clips, "objective.shuffle_advantages")
     if objective.loss:
@@ -208,6 +214,6 @@ def _of_objective(objective: ObjectiveConfig, trained: frozenset[str]) -> Iterat
     if not objective.has_kl:
         yield "there is no KL penalty", ["objective.kl_cap"]
     if not objective.has_slow_copy:
-        yield "no term has a slow copy", _keys("objective.slow_rate", "prompts.*_hint")
+        yield "no term has a slow copy", ["objective.slow_rate", "prompts.solution_hint", "prompts.critique_hint"]
     if not objective.filter_groups:
         yield "objective.filter_groups is false", ["objective.max_rounds"]

@@ -36,6 +36,7 @@ from megatron_alive.evaluation.results import (
     difference,
     summarise,
 )
+from megatron_alive.evaluation.self_correction import self_correction_in_words
 from megatron_alive.records.recorder import Recorder
 
 
@@ -157,6 +158,8 @@ class PeriodicEvaluation:
             summary["both_answered"] = both_answered(first, answers)
             change = f" | {CHANGE.format(**summary['change'])} since step {since}"
             change += f" | where both answered: {both_answered_in_words(summary['both_answered'])}"
+        if "self_correction" in summary:
+            change += f" | its own review {self_correction_in_words(summary['self_correction'])}"
         self._recorder.record_evaluation({"step": step, "name": name, **summary, "seconds": seconds})
         self._done.add((step, name))
         say(f"after step {step} | {name} {in_words(summary)} of {summary['questions']:,} questions{change}")

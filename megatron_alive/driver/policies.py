@@ -135,7 +135,7 @@ class Policies:
             terms = policy.inputs.model.terms
             own_samples = [sample for sample in samples if sample.term in terms]
             if policy is self.main:
-                if probe and all(sample.sampler_logprobs is None for sample in own_samples):
+                if probe and not any(sample.measures_gap for sample in own_samples):
                     own_samples.append(probe)
                 if not policy_rests:
                     metrics |= await in_thread(self._train, policy, own_samples, step)

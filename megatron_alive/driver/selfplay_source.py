@@ -111,7 +111,7 @@ class SelfPlaySource(BatchSource):
             StepRequests(client, current.step, policy.versions(oldest, max(oldest, progress.step)))
             for policy, client in zip(policies, self._clients, strict=True)
         ]
-        samplers = [self._sampler(policy, own) for policy, own in zip(policies, requests, strict=True)]
+        samplers = [self._sampler(policy, own, current) for policy, own in zip(policies, requests, strict=True)]
 
         async with self._endpoint("teacher") as teacher, self._endpoint("constructor") as external:
             models = RoleModels(
@@ -179,12 +179,15 @@ class SelfPlaySource(BatchSource):
         to_endpoints = sum(endpoint.max_requests for endpoint in (config.teacher, config.constructor) if endpoint.url)
         return requests_per_server(config.rollout.max_requests, servers, to_endpoints)
 
-    def _sampler(self, policy: Policy, requests: StepRequests) -> Sampler:
+    def _sampler(self, policy: Policy, requests: StepRequests, current: Phase) -> Sampler:
         config, inputs = self._config, policy.inputs
         assert inputs.prompts
         wants_routes = bool(policy.actor) and config.actor.replays_sampler_routes(inputs.architecture.experts)
         temperature, top_p = config.selfplay.temperature, config.selfplay.top_p
-        return Sampler(inputs.prompts, inputs.context, temperature, requests.generate, wants_routes, top_p=top_p)
+        trains_reviews = "reviewer" in current.terms
+        return Sampler(
+            inputs.prompts, inputs.context, temperature, requests.generate, wants_routes, top_p, trains_reviews
+        )
 
     def check_step(
         self, episodes: list[Episode], samples: list[Sample], current: Phase, teacher: Endpoint, external: Endpoint

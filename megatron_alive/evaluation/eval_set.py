@@ -31,6 +31,18 @@ class Question:
 
 
 @dataclass(frozen=True)
+class Correcting:
+    """How the model is asked to review an answer of its own, and then to answer again."""
+
+    review_prompt: Callable[[Question, str], Ids]  # takes the solution
+    review_tokens: int
+    review_stop: tuple[str, ...]
+    decode_review: Callable[[Sequence[int]], Written]
+    second_prompt: Callable[[Question, str, str], Ids]  # takes the solution and its critique
+    template_tokens: int  # the most that either prompt adds to the question, the solution and the critique
+
+
+@dataclass(frozen=True)
 class EvalSet:
     name: str
     questions: list[Question]
@@ -45,6 +57,7 @@ class EvalSet:
     temperature: float = 0.0
     top_p: float = 1.0
     readers: Mapping[int, Reader] = field(default_factory=dict)  # by id, for questions that `read` does not suit
+    correcting: Correcting | None = None
 
     def asked_as(self, settings: EvalConfig) -> "EvalSet":
         """Returns the set with the sampling that the settings give it, and with any departure in its protocol."""
@@ -62,9 +75,13 @@ class EvalSet:
     @property
     def context(self) -> int:
         """Returns the most tokens that a prompt and its answer can take together."""
-        return max(map(len, self.prompts)) + self.max_tokens
+        tokens = max(map(len, self.prompts)) + self.max_tokens
+        if self.correcting:
+            tokens += self.correcting.template_tokens + self.correcting.review_tokens + self.max_tokens
+        return tokens
 
     def describe(self) -> str:
         """Returns a line that states the set's own protocol."""
-        stated = [f"{key}: {value}".replace("\n", "\\n") for key, value in self.protocol.items()]
+        shown = self.protocol | ({"self_correction": True} if self.correcting else {})  # Its prompts are long.
+        stated = [f"{key}: {value}".replace("\n", "\\n") for key, value in shown.items()]
         return " | ".join([self.name, *stated])

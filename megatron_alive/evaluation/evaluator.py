@@ -8,12 +8,12 @@ from tqdm import tqdm
 from megatron_alive.base.atomic import write_atomically
 from megatron_alive.base.json_files import encode_lines, read_lines
 from megatron_alive.base.stop import Stop
-from megatron_alive.base.tasks import gather_all, run_with_checks
-from megatron_alive.evaluation.eval_set import EvalSet, Question
+from megatron_alive.base.tasks import gather_all, off_the_loop, run_with_checks
+from megatron_alive.evaluation.eval_set import Correcting, EvalSet, Question
 from megatron_alive.evaluation.results import Answer
 from megatron_alive.objective.samples import Ids
 from megatron_alive.rollout.client import CompletionsClient, requests_per_server
-from megatron_alive.rollout.request import Affinity, Request
+from megatron_alive.rollout.request import Affinity, Completion, Request
 from megatron_alive.rollout.servers import ServerPool
 from megatron_alive.selfplay.sampler import request_seed
 from megatron_alive.text.thinking import Written
@@ -70,43 +70,64 @@ class Evaluator:
     async def _answer(
         self, client: CompletionsClient, context: int, eval_set: EvalSet, question: Question, prompt: Ids, sample: int
     ) -> Answer:
-        """Generates and judges one answer.
+        """Generates and judges one answer, and any second attempt at it."""
 
-        A prompt that leaves no room in the context is a miss, and one that leaves little is cut off early.
-        """
-        room = min(eval_set.max_tokens, context - len(prompt))
-        written = Written("", "")
-        cut_off = False
-        tokens = 0
-        if room > 0:
+        async def ask(prompt: Ids, max_tokens: int, stop: tuple[str, ...], *purpose: str) -> Completion | None:
+            """Returns None if the prompt leaves no room in the context. One that leaves little is cut off early."""
+            room = min(max_tokens, context - len(prompt))
+            if room <= 0:
+                return None
             request = Request(
                 prompt_ids=prompt,
                 max_tokens=room,
                 temperature=eval_set.temperature,
                 top_p=eval_set.top_p,
-                seed=request_seed(eval_set.name, question.id, sample),
+                seed=request_seed(eval_set.name, question.id, sample, *purpose),
                 stop_ids=self._tokenizer.stop_ids,
-                stop_texts=eval_set.stop,
+                stop_texts=stop,
                 affinity=self._affinities[eval_set.name, question.id],
             )
-            completion = (await client.generate(request)).stopped_at(eval_set.stop, self._tokenizer.decode)
-            written = eval_set.decode(completion.ids.tolist())
-            cut_off = completion.cut_off
-            tokens = len(completion.ids)
-        answer = eval_set.readers.get(question.id, eval_set.read)(written.without_thinking, cut_off)
-        correct: bool | None = False
-        if answer is not None:
-            correct = None if question.tests else await eval_set.judge(answer, question)
-        return {
+            return (await client.generate(request)).stopped_at(stop, self._tokenizer.decode)
+
+        async def second_attempt(correcting: Correcting, first: Completion) -> Answer | None:
+            solution = eval_set.decode(first.ids.tolist()).without_thinking.strip()
+            prompt = await off_the_loop(correcting.review_prompt, question, solution)
+            review = await ask(prompt, correcting.review_tokens, correcting.review_stop, "review")
+            if review is None:
+                return None
+            critique = correcting.decode_review(review.ids.tolist()).without_thinking.strip()
+            prompt = await off_the_loop(correcting.second_prompt, question, solution, critique)
+            second = await ask(prompt, eval_set.max_tokens, eval_set.stop, "second")
+            return None if second is None else {"critique": critique, **await _judged(eval_set, question, second)}
+
+        first = await ask(prompt, eval_set.max_tokens, eval_set.stop)
+        answer = {
             "id": question.id,
             "sample": sample,
             "group": question.group,
             "question": question.text,
             "references": question.references,
-            "output": written.text,
-            "answer": answer,
-            "correct": correct,
-            "cut_off": cut_off,
-            "too_long": room <= 0,
-            "tokens": tokens,
+            **await _judged(eval_set, question, first),
         }
+        if eval_set.correcting:
+            answer["second"] = None if first is None else await second_attempt(eval_set.correcting, first)
+        return answer
+
+
+async def _judged(eval_set: EvalSet, question: Question, completion: Completion | None) -> Answer:
+    """Returns what an answer's line says of its output. A prompt that was too long to get one is a miss."""
+    written, cut_off, tokens = Written("", ""), False, 0
+    if completion is not None:
+        written, cut_off, tokens = eval_set.decode(completion.ids.tolist()), completion.cut_off, len(completion.ids)
+    answer = eval_set.readers.get(question.id, eval_set.read)(written.without_thinking, cut_off)
+    correct: bool | None = False
+    if answer is not None:
+        correct = None if question.tests else await eval_set.judge(answer, question)
+    return {
+        "output": written.text,
+        "answer": answer,
+        "correct": correct,
+        "cut_off": cut_off,
+        "too_long": completion is None,
+        "tokens": tokens,
+    }

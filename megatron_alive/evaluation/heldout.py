@@ -1,7 +1,7 @@
 """Fixed masks in documents that training never sees. Unlike the constructor's tasks, they do not move."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,7 @@ from megatron_alive.config.schema import Config, EvalConfig, SelfPlayConfig
 from megatron_alive.corpus.stream import Corpus
 from megatron_alive.evaluation.eval_set import EvalSet, Question
 from megatron_alive.evaluation.judges import judge_identity
+from megatron_alive.evaluation.self_correction import Asking, with_self_correction
 from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay import constructors
 from megatron_alive.selfplay.coding import Coding, read_program
@@ -20,6 +21,7 @@ from megatron_alive.selfplay.masking import Masked, Masker
 from megatron_alive.selfplay.matchers import built_in, load_matcher
 from megatron_alive.selfplay.parsing import read_last
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.templates import as_message
 
 # Some spans make no task, or repeat another, so this many are tried for each that is wanted.
 TRIES = 4
@@ -60,16 +62,26 @@ def masks_eval_set(tasks: list[FixedTask], prompts: Prompts, matcher: str, setti
         matches = own_matcher or built_in(matcher, task.keeps_case, task.is_maths, task.masked.query)
         return matches(answer, task.masked.target)
 
+    def prompts_of(task: FixedTask) -> Prompts:
+        return prompts.for_programs if isinstance(task.masked, Coding) else prompts
+
     def prompt(task: FixedTask) -> Ids:
-        own = prompts.for_programs if isinstance(task.masked, Coding) else prompts
-        name, fields = own.solving(task.masked.fields, settings.feedback)
-        return own.build(name, **fields)
+        name, fields = prompts_of(task).solving(task.masked.fields, settings.feedback)
+        return prompts_of(task).build(name, **fields)
+
+    def message(question: Question) -> str:
+        task = tasks[question.id]
+        return as_message(prompts_of(task).config.solver.template, task.masked.fields, guarded=False)
+
+    def again(question: Question, hint: Mapping[str, str]) -> Ids:
+        task = tasks[question.id]
+        return prompts_of(task).build("retry_hint", **task.masked.fields, **hint)
 
     questions = [Question(n, task.masked.query, (task.masked.target,), task.document) for n, task in enumerate(tasks)]
     is_exact = matcher == "auto" and not any(task.is_maths for task in tasks)
     readers = {number: read_program for number, task in enumerate(tasks) if isinstance(task.masked, Coding)}
     stop = () if prompts.chat else solver.stop + (prompts.for_programs.config.solver.stop if readers else ())
-    return EvalSet(
+    eval_set = EvalSet(
         name=HELD_OUT,
         questions=questions,
         prompts=list(map(prompt, tasks)),
@@ -89,6 +101,7 @@ def masks_eval_set(tasks: list[FixedTask], prompts: Prompts, matcher: str, setti
             **({"judged by tests": len(readers)} if readers else {}),
         },
     ).asked_as(settings)
+    return with_self_correction(eval_set, prompts, Asking(message, again)) if settings.self_correction else eval_set
 
 
 async def _fixed_tasks(

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -21,8 +22,11 @@ from megatron_alive.evaluation.eval_set import EvalSet, Question
 from megatron_alive.evaluation.judges import MIXED, Judge, judge_identity, load_judge, with_pattern
 from megatron_alive.evaluation.own_file import read_own_file
 from megatron_alive.evaluation.prompting import QuestionPrompts, usual_template
+from megatron_alive.evaluation.self_correction import Asking, with_self_correction
+from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay.coding import read_program
 from megatron_alive.selfplay.prompts import Prompts
+from megatron_alive.text.templates import as_message
 
 # How base models begin a question of their own, whose answer would then be the last.
 NEXT_QUESTION = ("\nQuestion:", "\nQ:", "[Question]", "\nProblem:", "Human:", "\nUser:")
@@ -47,7 +51,7 @@ class OpenBenchmark:
         protocol = dict(self.protocol)
         if "prompt" in protocol:
             protocol["prompt"] = f"{'chat' if prompts.chat else 'plain'}: {self.template!r}"
-        return EvalSet(
+        eval_set = EvalSet(
             name=self.name,
             questions=self.questions,
             prompts=[
@@ -60,6 +64,18 @@ class OpenBenchmark:
             judge=self._is_right,
             protocol=protocol,
         ).asked_as(self.settings)
+        # Programs are judged later, and only their first attempts.
+        if not self.settings.self_correction or any(question.tests for question in self.questions):
+            return eval_set
+
+        def message(question: Question) -> str:
+            return "\n\n".join([*(turn.content for turn in question.earlier_turns), question.text + question.request])
+
+        def again(question: Question, hint: Mapping[str, str]) -> Ids:
+            hinted = question.text + question.request + as_message(prompts.config.retry_hint, hint, guarded=False)
+            return asking.build(hinted, question.earlier_turns)
+
+        return with_self_correction(eval_set, prompts, Asking(message, again))
 
     async def _is_right(self, answer: str, question: Question) -> bool:
         for reference in question.references:

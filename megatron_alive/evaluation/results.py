@@ -10,6 +10,7 @@ from megatron_alive.base.intervals import accuracy, in_words, paired_difference
 from megatron_alive.base.terminal import text_table
 from megatron_alive.evaluation.benchmarks import BENCHMARKS
 from megatron_alive.evaluation.folder import BASE, MODEL
+from megatron_alive.evaluation.self_correction import self_correction, self_correction_in_words
 
 Answer = dict[str, Any]  # a line of a file of answers
 CHANGE = "{mean:+.1%} ({low:+.1%} to {high:+.1%})"
@@ -29,6 +30,7 @@ def summarise(answers: Sequence[Answer]) -> dict[str, Any]:
         "cut_off": fmean(answer["cut_off"] for answer in answers),
         "too_long": fmean(answer["too_long"] for answer in answers),
         "unanswered": fmean(answer["answer"] is None for answer in answers),
+        **({"self_correction": self_correction(answers)} if "second" in answers[0] else {}),
     }
 
 
@@ -108,6 +110,9 @@ def _benchmark_row(name: str, result: dict[str, Any]) -> dict[str, str]:
         row["where both answered"] = both_answered_in_words(result["both_answered"])
     for rate in ("cut_off", "unanswered", "too_long"):
         row[rate.replace("_", " ")] = " / ".join(f"{result[role][rate]:.0%}" for role in _roles(result))
+    if "self_correction" in result[MODEL]:
+        rates = [result[role]["self_correction"] for role in _roles(result)]
+        row["self-correction"] = " / ".join(map(self_correction_in_words, rates))
     return row
 
 

@@ -50,13 +50,17 @@ def term_loss(
     if term.kl and tokens.reference_logprobs is not None:
         measures[f"kl/{term.name}"] = kl = kl_estimate(logprobs, tokens.reference_logprobs, objective.kl_cap)
         losses = losses + term.kl * kl
-    if importance_weights and sampler is not None:
+    if term.kind is Kind.OFF_POLICY:
+        assert sampler is not None
+        measures[f"importance/{term.name}"] = correction = truncated_importance_weights(old, sampler)
+        losses = losses * correction
+    elif importance_weights and sampler is not None:
         losses = losses * truncated_importance_weights(old, sampler)
     if term.entropy_bonus:  # The entropy is exact, whichever token was sampled, so it has no importance weight.
         assert tokens.entropy is not None
         measures[f"entropy/{term.name}"] = tokens.entropy
         losses = losses - term.entropy_bonus * tokens.entropy
-    if sampler is not None:
+    if sampler is not None and term.kind is not Kind.OFF_POLICY:  # Its sampler is meant to differ.
         measures |= {"gap": (old - sampler).abs(), "compared": torch.ones_like(old)}
         if objective.token_band or objective.sequence_band:
             bands = objective.token_band, objective.sequence_band

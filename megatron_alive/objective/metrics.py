@@ -40,6 +40,8 @@ def loss_metrics(
         metrics[f"trained/{name}"] = sum(item.loss_weight > 0 for item in items)
         if term.kl or term.kind is Kind.HINTED:
             metrics[f"kl/{name}"] = sums[f"kl/{name}"] / tokens if tokens else None
+        if term.kind is Kind.OFF_POLICY:
+            metrics[f"importance/{name}"] = sums[f"importance/{name}"] / tokens if tokens else None
         if term.entropy_bonus:
             metrics[f"entropy/{name}"] = sums[f"entropy/{name}"] / tokens if tokens else None
     return metrics

@@ -22,7 +22,7 @@ class Responses:
     old_logprobs: Tensor  # under the weights before the step's first update
     advantages: Tensor  # each response's, repeated for each of its tokens
     lengths: Tensor  # of each response
-    term: str  # constructor or solver
+    term: str  # constructor, solver, retry or reviewer
 
 
 # It returns each token's loss, and a mask of the tokens that were clipped, if that is known.

@@ -32,6 +32,11 @@ class Sample:
     hinted_prompt_ids: Ids | None = None  # for a hinted term: the prompt after which the slow copy scores it
     weight: float = 1.0  # multiplies its loss, and is not in its term's divisor
 
+    @property
+    def measures_gap(self) -> bool:
+        """Tells whether the sampler's log-probabilities are of its response after this very prompt."""
+        return self.sampler_logprobs is not None and KINDS[self.term] is not Kind.OFF_POLICY
+
 
 @dataclass(frozen=True)
 class WeightedSample:
@@ -54,10 +59,9 @@ def split_into_updates(samples: Sequence[Sample], objective: ObjectiveConfig) ->
         by_update[sample.document * objective.updates_per_step // documents].append(sample)
     updates = [[item for item in _weigh(own, terms) if _has_gradient(item, objective)] for own in by_update]
 
-    measures_gap = any(item.sample.sampler_logprobs is not None for update in updates for item in update)
-    if not measures_gap:
+    if not any(item.sample.measures_gap for update in updates for item in update):
         # Add one sample of loss weight 0, so that the gap to the sampler is measured even with nothing to learn.
-        probe = next((sample for sample in samples if sample.sampler_logprobs is not None), None)
+        probe = next((sample for sample in samples if sample.measures_gap), None)
         if probe is not None:
             updates[0].append(WeightedSample(probe, terms[probe.term], loss_weight=0.0))
     return updates

@@ -10,6 +10,7 @@ class Kind(Enum):
     """What a term's samples hold, and so which loss they get."""
 
     POLICY = auto()  # an advantage, for the policy gradient
+    OFF_POLICY = auto()  # the same, for a response that was sampled after another prompt than it is trained on
     LIKELIHOOD = auto()  # only a response to imitate
     HINTED = auto()  # a second prompt, after which a slow copy of the weights scores the response, as in SDPO
 
@@ -21,8 +22,10 @@ KINDS: dict[Term, Kind] = {
     "distill": Kind.LIKELIHOOD,
     "sft": Kind.LIKELIHOOD,
     "sdpo": Kind.HINTED,
+    "retry": Kind.OFF_POLICY,
+    "reviewer": Kind.POLICY,
 }
-POLICY_TERMS = tuple(name for name, kind in KINDS.items() if kind is Kind.POLICY)
+POLICY_TERMS = tuple(name for name, kind in KINDS.items() if kind in (Kind.POLICY, Kind.OFF_POLICY))
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,19 @@ class LossTerm:
         return KINDS[self.name]
 
     @property
-    def is_on_policy(self) -> bool:
-        """Tells whether its loss is of the tempered distribution that sampled it, and so compares with old weights."""
+    def is_tempered(self) -> bool:
+        """Tells whether its loss is of the tempered distribution that samples, and so compares with old weights."""
         return self.kind is not Kind.LIKELIHOOD
 
 
 def loss_terms(objective: ObjectiveConfig) -> dict[Term, LossTerm]:
     """Returns every term. Recorded samples may be of terms that `objective.terms` does not name."""
-    coefficients = {"fcp": objective.fcp_weight, "distill": objective.distill_weight}
+    coefficients = {
+        "fcp": objective.fcp_weight,
+        "distill": objective.distill_weight,
+        "retry": objective.retry_weight,
+        "reviewer": objective.reviewer_weight,
+    }
     kl = {"constructor": objective.constructor_kl, "solver": objective.solver_kl}
     terms = {}
     for name, kind in KINDS.items():

@@ -127,6 +127,8 @@ def run_workload(config: Config, lengths: Lengths | None = None) -> Workload:
         steps = bisect_left(range(steps), config.run.tokens, key=generated)
     *_, last_step = by_phase.values()
     evaluation = () if only_generates else tuple(_answers(config, lengths, last_step.solutions))
+    if config.eval.self_correction:
+        evaluation += tuple(own for answers in evaluation for own in _corrections(answers, last_step.reviews.length))
     return Workload(steps, phases, by_phase, last_step, evaluation, config.eval.every)
 
 
@@ -185,6 +187,10 @@ def _step(config: Config, phase: Phase, lengths: Lengths) -> Step:
     )
     reviews_all = is_warmup or selfplay.reviews == "all" or phase.terms & {"distill", "sdpo"}
     review = review if reviews_all or selfplay.solver_reward != "paper" else review.thinned(passing)
+    # Up to this fraction of the solutions is wrong, and so is reviewed and tried again.
+    retried = min(1.0, selfplay.retries_per_task / selfplay.solutions_per_task)
+    if "retry" in phase.terms:
+        review = replace(review, outputs=max(review.outputs, solve.thinned(retried).outputs))
     taught = 0.0  # the fraction of the reviews that the teacher writes
     if solves and phase.reviewer == "teacher":
         taught = min(1.0, config.teacher.reviews_per_step / (rounds * records * solutions)) or 1.0
@@ -195,11 +201,17 @@ def _step(config: Config, phase: Phase, lengths: Lengths) -> Step:
         calls.append(_calls("teacher", config.teacher, count, message, lengths, is_awaited=not staged))
     if solves and phase.reviewer != "none" and taught < 1 and phase.terms != {"distill"}:
         roles.append(review.thinned(1 - taught))
+    if solves and "retry" in phase.terms:
+        again = replace(
+            solve, outputs=solve.thinned(retried).outputs, own_prompt_tokens=solve.mean_tokens + review.mean_tokens
+        )
+        roles += [again] * (2 if selfplay.retry_control else 1)
 
     if not plays:
         roles, calls = [], []
     # Under DAPO's filter the solver's groups are filled up to one round's, and the other terms take every round.
     shares = dict.fromkeys(phase.terms, float(rounds)) | {"solver": passing, "sft": passing, "distill": rounds * taught}
+    shares["retry"] = rounds * passing * retried
     terms = {} if staged == "generate" else {term: shares[term] for term in phase.terms}
     shared, unshared = _trained_tokens(terms, construct, solve, review, prompts.fcp.feedback_first)
     tokens = Tokens(
@@ -233,14 +245,14 @@ def _trained_tokens(
     fcp = replace(both, prefix_tokens=solve.prefix_tokens)
     if feedback_first:
         fcp = replace(both, prefix_tokens=0, own_prompt_tokens=solve.mean_tokens + solve.prefix_tokens)
-    samples = {"constructor": construct, "fcp": fcp, "distill": both}
+    samples = {"constructor": construct, "fcp": fcp, "distill": both, "reviewer": both}
     shared = unshared = 0.0
     prefixes: dict[str, float] = {}  # The solver's query is one prefix for all the terms that begin with it.
     for term, share in terms.items():
         own = samples.get(term, solve)
         shared += share * own.outputs * (own.own_prompt_tokens + own.mean_tokens)
         unshared += share * own.outputs * (own.prefix_tokens + own.own_prompt_tokens + own.mean_tokens)
-        prompt = term if term in ("constructor", "distill") else "solver"
+        prompt = term if term in ("constructor", "distill", "reviewer") else "solver"
         prefixes[prompt] = max(prefixes.get(prompt, 0), share * own.prefixes * own.prefix_tokens)
     return shared + sum(prefixes.values()), unshared
 
@@ -256,3 +268,9 @@ def _answers(config: Config, lengths: Lengths, solutions: Generations) -> Iterat
     if config.holds_out:
         masks = settings.heldout_documents * (settings.masks_per_document if config.selfplay.cuts_documents else 1)
         yield replace(solutions, prefixes=masks, outputs=masks * samples_for(settings, HELD_OUT))
+
+
+def _corrections(answers: Generations, review: Length) -> tuple[Generations, Generations]:
+    """Returns the reviews of an eval set's answers, and the second attempts."""
+    reviews = replace(answers, role="reviewer", length=review, own_prompt_tokens=answers.mean_tokens)
+    return reviews, replace(answers, own_prompt_tokens=answers.mean_tokens + review.mean)

@@ -145,7 +145,11 @@ def _step_line(step: int, steps: int, metrics: Metrics) -> str:
 
 def _scores(evaluation: dict[str, Any]) -> dict[str, Any]:
     """Turns an evaluation's line into a line of metrics."""
-    return {"step": evaluation["step"], f"eval/{evaluation['name']}": evaluation["accuracy"]}
+    name = f"eval/{evaluation['name']}"
+    scores = {"step": evaluation["step"], name: evaluation["accuracy"]}
+    if rates := evaluation.get("self_correction"):
+        scores |= {f"{name}/fixed": rates["fixed"], f"{name}/broken": rates["broken"]}
+    return scores
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -56,7 +56,7 @@ def check_routes(path: Path, samples: Iterable[Sample], architecture: Architectu
     layers, chosen, experts = architecture.layers, architecture.active_experts, architecture.experts
     for sample in samples:
         if sample.routes is None:
-            if sample.sampler_logprobs is not None:
+            if sample.measures_gap:
                 raise UserError(f"{path} has no routes. It was not recorded with actor.replay_routing=sampler.")
             continue
         ordered = np.sort(sample.routes[:, architecture.features.dense_layers :])
@@ -92,7 +92,8 @@ def _sample(record: Any, vocabulary: int) -> Sample:
         advantage, hinted = None, _ids(record, "hinted_prompt_ids", vocabulary)
     elif not _are_numbers([advantage]):
         raise ValueError(f"advantage is {advantage!r}, but a {term} sample needs a number")
-    if logprobs is not None and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
+    needs_logprobs = logprobs is not None or KINDS[term] is Kind.OFF_POLICY
+    if needs_logprobs and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
         raise ValueError(f"sampler_logprobs should be a list of {len(response)} numbers, one for each response id")
     logprobs = None if logprobs is None else np.array(logprobs, np.float32)
     return Sample(

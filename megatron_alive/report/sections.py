@@ -67,6 +67,8 @@ TASKS = [
     Curve("rate/revealing", "Critiques that hold the target", "As FCP's prompt has them.", is_percent=True),
     Curve("advantage/unsolved", "Advantage without a match", "The solver's, from unsolved tasks.", is_percent=True),
     Curve("agreement", "Agreement of the votes", "The fraction that a problem's target got.", is_percent=True),
+    Curve("retry/accuracy", "Second attempts", "That match, after the critique of a wrong solution.", is_percent=True),
+    Curve("reward/reviewer", "Right verdicts", "Of the reviews that exact match can judge.", is_percent=True),
     Curve("kl/sdpo", "KL to the slow copy", "Which has a hint, in nats a token."),
     Curve("loss/distill", "Distillation loss", "Of the teacher's reviews."),
     Curve("loss/sft", "SFT loss", "Of matching or given solutions."),

@@ -1,6 +1,6 @@
 """What self-play on one document produces."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ class Output:
     # These two are empty if the output cannot be trained on.
     prompt_ids: Ids = field(default_factory=lambda: np.zeros(0, np.int32))
     ids: Ids = field(default_factory=lambda: np.zeros(0, np.int32))
-    logprobs: Logprobs | None = None  # None unless it was sampled, and empty for a review
+    logprobs: Logprobs | None = None  # None unless it was sampled, and empty for a review that is not trained on
     versions: Ids | None = None  # for each token, the step whose weights sampled it
     routes: Routes | None = None  # the experts that the sampler chose, if the trainer is to use them
 
@@ -66,6 +66,29 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Control:
+    """A second attempt that was given the critique of another task."""
+
+    attempt: Attempt
+    is_leaked: bool  # Its answer is that task's target, of which only the critique could tell.
+
+
+@dataclass(frozen=True)
+class Retry:
+    """The second attempt at a wrong solution."""
+
+    critique: str  # as its prompt had it, without the target
+    attempt: Attempt
+    cites_review: bool  # which the plain prompt lacks
+    advantage: float = 0.0
+    control: Control | None = None
+
+    @property
+    def teaches(self) -> bool:
+        return self.attempt.match and not (self.cites_review or self.attempt.output.cut_off)
+
+
+@dataclass(frozen=True)
 class Solution:
     """An attempt with its reward, and its advantage within its task's group."""
 
@@ -74,6 +97,8 @@ class Solution:
     advantage: float = 0.0
     parts: dict[str, float] = field(default_factory=dict)  # of a user's own reward, by their names
     hinted_prompt_ids: Ids | None = None  # what the slow copy is shown
+    retry: Retry | None = None
+    review_advantage: float | None = None  # None unless its review is trained on
 
 
 @dataclass(frozen=True)
@@ -120,13 +145,24 @@ class Task:
         scores = [(own.score, own.match) for own in attempts if own.score is not None and own.answer is not None]
         return concordance([v for v, match in scores if match], [v for v, match in scores if not match])
 
+    def with_retry_advantages(self, divide_by_deviation: bool) -> "Task":
+        """A second attempt that teaches gets the advantage that one more match would have among the first ones."""
+        if not any(solution.retry for solution in self.solutions):
+            return self
+        *_, gain = advantages([*(float(own.attempt.match) for own in self.solutions), 1.0], divide_by_deviation)
+        solutions = [
+            replace(own, retry=replace(own.retry, advantage=gain)) if own.retry and own.retry.teaches else own
+            for own in self.solutions
+        ]
+        return replace(self, solutions=tuple(solutions))
+
 
 @dataclass(frozen=True)
 class Episode:
     document: Document
     tasks: tuple[Task, ...]
     advantages: tuple[float, ...] = ()  # the constructor's, one for each task
-    fcp_weight: float = 1.0  # of its FCP samples
+    weights: Mapping[Term, float] = field(default_factory=dict)  # of its samples of these terms; others have 1
     has_deviation_floor: bool = False  # in the constructor's group
 
     def as_constructed(self, task: Task) -> Task:
@@ -140,6 +176,7 @@ class Episode:
         """Returns the episode with the advantages that follow from its rewards, which must be final."""
         tasks = []
         for task in self.tasks:
+            task = task.with_retry_advantages(divide_by_deviation)
             if drop_unsolved and not task.is_solved:
                 task = replace(task, is_dropped=True)
             elif task.solutions:
@@ -173,7 +210,7 @@ class Episode:
                 prompt = output.prompt_ids if prompt is None else prompt
                 versions = _versions(output)
                 sample = Sample(index, term, prompt, output.ids, advantage, logprobs, *versions, routes, hinted)
-                samples.append(replace(sample, weight=self.fcp_weight) if term == "fcp" else sample)
+                samples.append(replace(sample, weight=self.weights.get(term, 1.0)))
 
         for task, advantage in zip(self.tasks, self.advantages, strict=True):
             if any(self.advantages) or not filter_groups:
@@ -188,6 +225,10 @@ class Episode:
                     add("fcp", attempt.output, prompt=attempt.fcp_prompt_ids)
                 if attempt.review and attempt.review.author == "teacher" and attempt.score is not None:
                     add("distill", attempt.review)
+                if retry := solution.retry:
+                    add("retry", retry.attempt.output, retry.advantage, prompt=attempt.output.prompt_ids)
+                if attempt.review and solution.review_advantage is not None:
+                    add("reviewer", attempt.review, solution.review_advantage)
                 if attempt.match:
                     add("sft", attempt.output)
         return samples
@@ -231,4 +272,16 @@ def _solution_record(solution: Solution) -> dict[str, Any]:
         "reward": solution.reward,
         **({"parts": solution.parts} if solution.parts else {}),
         "advantage": solution.advantage,
+        **({"retry": _retry_record(solution.retry)} if solution.retry else {}),
     }
+
+
+def _retry_record(retry: Retry) -> dict[str, Any]:
+    def written(attempt: Attempt) -> dict[str, Any]:
+        return {"text": attempt.output.text, "answer": attempt.answer, "match": attempt.match}
+
+    record = {"critique": retry.critique, **written(retry.attempt)}
+    record |= {"cites_review": retry.cites_review, "advantage": retry.advantage}
+    if retry.control:
+        record["control"] = written(retry.control.attempt) | {"leaked": retry.control.is_leaked}
+    return record

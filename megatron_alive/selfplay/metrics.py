@@ -5,8 +5,9 @@ from statistics import fmean
 
 from megatron_alive.corpus.document import Document, last_mention
 from megatron_alive.objective.samples import Metrics
-from megatron_alive.selfplay.episode import Attempt, Episode, Output, Problem, Task
+from megatron_alive.selfplay.episode import Attempt, Episode, Output, Problem, Retry, Task
 from megatron_alive.selfplay.masking import Invalid, Masked
+from megatron_alive.selfplay.rewards import reviewer_reward
 from megatron_alive.text.matching import exact_match
 
 
@@ -25,7 +26,10 @@ def selfplay_metrics(episodes: Sequence[Episode], is_warmup: bool = False) -> Me
         "solver": [attempt.output for attempt in attempts] + voters,
         "reviewer": list(reviews.values()),
     }
-    outputs = [output for group in by_role.values() for output in group]
+    retries = [solution.retry for solution in solutions if solution.retry]
+    again = [retry.attempt.output for retry in retries] + [own.control.attempt.output for own in retries if own.control]
+    judged = [solution.attempt for solution in solutions if solution.review_advantage is not None]
+    outputs = [output for group in by_role.values() for output in group] + again
     # A record's question or a program's span has no limit to reach.
     written = [task.output for task in tasks if task.output.author not in ("data", "program")]
     limited = by_role | {"constructor": written}
@@ -33,6 +37,7 @@ def selfplay_metrics(episodes: Sequence[Episode], is_warmup: bool = False) -> Me
     return {
         "reward/constructor": _mean(task.reward for task in tasks),
         "reward/solver": _mean(solution.reward for solution in solutions),
+        **({"reward/reviewer": _mean(reviewer_reward(own.match, own.score) for own in judged)} if judged else {}),
         **_part_means("constructor", [task.parts for task in tasks]),
         **_part_means("solver", [solution.parts for solution in solutions]),
         "accuracy": _mean(attempt.match for attempt in attempts),
@@ -40,6 +45,7 @@ def selfplay_metrics(episodes: Sequence[Episode], is_warmup: bool = False) -> Me
         "review_margin": _review_margin(attempts),
         "reviewer/checked": 0 if is_warmup else len(concordances),  # A teacher says nothing of the later reviewer.
         "reviewer/concordance": _mean(concordances),
+        **_retry_metrics(retries, tasks),
         "rate/reviewed": _mean(attempt.review is not None for attempt in attempts),
         "review_score/wrong": _mean(own.score for own in attempts if own.score is not None and not own.match),
         "rate/revealing": _mean(own.reveals_target for own in attempts if own.fcp_prompt_ids is not None),
@@ -63,6 +69,28 @@ def selfplay_metrics(episodes: Sequence[Episode], is_warmup: bool = False) -> Me
         "tokens/prompt": sum(len(output.prompt_ids) for output in sampled),
         "tokens/generated": sum(len(output.ids) for output in sampled),
     }
+
+
+def _retry_metrics(retries: Sequence[Retry], tasks: Sequence[Task]) -> Metrics:
+    if not retries:
+        return {}
+    # The task's other solutions show what a new sample without the critique would have got.
+    chances = [
+        sum(own.attempt.match for own in task.solutions) / max(1, len(task.solutions) - 1)
+        for task in tasks
+        for solution in task.solutions
+        if solution.retry
+    ]
+    metrics: Metrics = {
+        "retry/count": len(retries),
+        "retry/accuracy": _mean(retry.attempt.match for retry in retries),
+        "retry/without_critique": _mean(chances),
+        "retry/citing": _mean(retry.cites_review for retry in retries),
+    }
+    if controls := [retry.control for retry in retries if retry.control]:
+        metrics["retry/control_accuracy"] = _mean(control.attempt.match for control in controls)
+        metrics["retry/leaked"] = _mean(control.is_leaked for control in controls)
+    return metrics
 
 
 def _review_margin(attempts: Sequence[Attempt]) -> float | None:

@@ -25,7 +25,8 @@ def _matches(pattern: str, text: str) -> list[regex.Match[str]]:
     except (TimeoutError, MemoryError):
         raise PluginError(
             f"The pattern {pattern!r} could not search a text of {len(text):,} characters in {PATTERN_SECONDS} seconds."
-            " Simplify it in prompts.constructor.pattern, prompts.solver.pattern or prompts.reviewer.pattern."
+            " Simplify it in prompts.constructor.pattern, prompts.solver.pattern, prompts.reviewer.pattern or"
+            " prompts.citation."
             " The usual cause is a repeat within a repeat, such as (a+)+."
         ) from None
 
@@ -36,6 +37,12 @@ def read_last(pattern: str, text: str) -> str | None:
     if not matches:
         return None
     return (matches[-1][1] or "").strip() or None
+
+
+def says_more(pattern: str, text: str, than: str) -> bool:
+    """Tells whether the pattern captures words in the text that it does not capture in the other, in any case."""
+    own, others = ({(found[1] or "").casefold() for found in _matches(pattern, each)} for each in (text, than))
+    return bool(own - others)
 
 
 def with_last_replaced(pattern: str, text: str, replacement: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 
 from megatron_alive.base.tasks import gather_all, off_the_loop
-from megatron_alive.config.schema import ObjectiveConfig, SelfPlayConfig
+from megatron_alive.config.schema import ObjectiveConfig, SelfPlayConfig, Term
 from megatron_alive.corpus.document import Document
 from megatron_alive.selfplay import rewards
 from megatron_alive.selfplay.coding import Coding
@@ -15,8 +15,9 @@ from megatron_alive.selfplay.masking import Invalid, Masked, Masker
 from megatron_alive.selfplay.matchers import Matcher, built_in
 from megatron_alive.selfplay.own_rewards import OwnRewards
 from megatron_alive.selfplay.repeats import Repeats, with_repeat_penalty, with_shared_rewards
+from megatron_alive.selfplay.retrying import TaskRetries, to_retry, with_controls
 from megatron_alive.selfplay.reviewers import Reviewer
-from megatron_alive.selfplay.reviewing import Gate, TaskReviews, with_shuffled_reviews
+from megatron_alive.selfplay.reviewing import Gate, TaskReviews, with_review_advantages, with_shuffled_reviews
 from megatron_alive.selfplay.sampler import Place, Sampler
 from megatron_alive.selfplay.solvers import Answered, Solver
 
@@ -31,6 +32,8 @@ class Roles:
     gives_hints: bool = False
     gate: Gate = field(default_factory=Gate)
     replaces_repeats: bool = False
+    retries: int = 0  # the most second attempts in a task
+    trains_reviewer: bool = False
 
 
 class SelfPlay:
@@ -42,13 +45,16 @@ class SelfPlay:
 
     async def play(self, documents: Sequence[Document], seed: int, step: int, first: int = 0) -> list[Episode]:
         """Plays all the documents at once. `first` is the number, within the step, of the first of them."""
-        playing = [self._episode(document, (seed, step, number)) for number, document in enumerate(documents, first)]
-        episodes = await gather_all(playing)
+        places: list[Place] = [(seed, step, first + number) for number in range(len(documents))]
+        episodes = await gather_all(map(self._episode, documents, places))
         if self._config.repeat_penalty:
             episodes = await off_the_loop(with_repeat_penalty, episodes, self._config.repeat_penalty)
-        if trust := self._roles.gate.trust:
-            fcp_weight = trust * _share_in_fcp(episodes)
-            episodes = [replace(episode, fcp_weight=fcp_weight) for episode in episodes]
+        if self._config.retry_control:
+            episodes = await with_controls(episodes, places, self._retries)
+        if self._roles.trains_reviewer:
+            episodes = await off_the_loop(with_review_advantages, episodes)
+        weights = _term_weights(episodes, self._roles.gate.trust)
+        episodes = [replace(episode, weights=weights) for episode in episodes]
         rule = self._objective.divide_by_deviation, self._objective.drop_unsolved
         return [await off_the_loop(episode.with_advantages, *rule) for episode in episodes]
 
@@ -81,7 +87,7 @@ class SelfPlay:
         output, masked = await construction
         if isinstance(masked, Invalid):
             return Task(output, masked, solutions=(), reward=0.0)
-        policy = self._policy.for_programs() if isinstance(masked, Coding) else self._policy
+        policy = self._policy_for(masked)
         prompt = await policy.prompt(*policy.prompts.solving(masked.fields, config.feedback))
         if prompt is None:
             return Task(output, Invalid.OVERLONG, solutions=(), reward=0.0)
@@ -90,15 +96,14 @@ class SelfPlay:
 
         keeps_case = config.keeps_case(document.is_code)
         reviews = TaskReviews(config, policy, self._roles.reviewer, masked, keeps_case, place)
-        matches: Matcher
-        if isinstance(masked, Coding):  # A program can match, however long the record's own is.
-            matches, is_long = masked.is_passed_by, False
-        else:
-            matches = self._roles.matcher or built_in(config.matcher, keeps_case, document.is_maths, masked.query)
+        matches = self._matcher(document, masked)
+        is_long = False  # A program can match, however long the record's own is.
+        if not isinstance(masked, Coding):
             is_long = len(policy.prompts.tokenizer.encode(masked.target)) >= config.long_target_tokens
         attempts = await gather_all(self._attempt(own, matches, reviews, number) for number, own in enumerate(answers))
+        retried = to_retry(attempts, self._roles.retries)
         if not gate.reviews_all:
-            attempts = await reviews.of_chosen(attempts, gate.chosen(attempts, is_long))
+            attempts = await reviews.of_chosen(attempts, gate.chosen(attempts, is_long) | retried)
         corrected = None
         if gate.trust is not None and is_long and not any(attempt.match for attempt in attempts):
             corrected = await reviews.of_a_corrected_one(attempts)
@@ -113,6 +118,8 @@ class SelfPlay:
         solutions = tuple(map(Solution, attempts, earned))
         if self._roles.gives_hints:
             solutions = await _with_hints(solutions, masked, policy)
+        if retried:
+            solutions = await self._retries(document, masked, place).of_chosen(solutions, retried)
         task = Task(
             output,
             masked,
@@ -133,6 +140,20 @@ class SelfPlay:
         attempt = Attempt(output, answer, match)
         return await reviews.of(attempt, number) if self._roles.gate.reviews_all else attempt
 
+    def _policy_for(self, masked: Masked) -> Sampler:
+        return self._policy.for_programs() if isinstance(masked, Coding) else self._policy
+
+    def _matcher(self, document: Document, masked: Masked) -> Matcher:
+        if isinstance(masked, Coding):
+            return masked.is_passed_by
+        keeps_case = self._config.keeps_case(document.is_code)
+        return self._roles.matcher or built_in(self._config.matcher, keeps_case, document.is_maths, masked.query)
+
+    def _retries(self, document: Document, masked: Masked, place: Place) -> TaskRetries:
+        policy, matches = self._policy_for(masked), self._matcher(document, masked)
+        keeps_case = self._config.keeps_case(document.is_code)
+        return TaskRetries(policy, self._roles.solver, matches, document, masked, keeps_case, place)
+
 
 async def _with_hints(solutions: Sequence[Solution], masked: Masked, policy: Sampler) -> tuple[Solution, ...]:
     """Gives each solution a prompt for the slow copy, with another solution that matches, or else its own critique."""
@@ -149,7 +170,14 @@ async def _with_hints(solutions: Sequence[Solution], masked: Masked, policy: Sam
     return tuple(hinted)
 
 
-def _share_in_fcp(episodes: Sequence[Episode]) -> float:
-    """Returns the fraction of solutions that FCP trains on. Eq. 12 divides by all of them, and so must a gated term."""
-    attempts = [solution.attempt for episode in episodes for task in episode.tasks for solution in task.solutions]
-    return sum(attempt.fcp_prompt_ids is not None for attempt in attempts) / max(1, len(attempts))
+def _term_weights(episodes: Sequence[Episode], trust: float | None) -> dict[Term, float]:
+    """A term to which only some solutions give a sample still divides by all of them, as Eq. 12 does."""
+    solutions = [solution for episode in episodes for task in episode.tasks for solution in task.solutions]
+    count = max(1, len(solutions))
+    weights: dict[Term, float] = {
+        "retry": sum(solution.retry is not None for solution in solutions) / count,
+        "reviewer": sum(solution.review_advantage is not None for solution in solutions) / count,
+    }
+    if trust:
+        weights["fcp"] = trust * (sum(solution.attempt.fcp_prompt_ids is not None for solution in solutions) / count)
+    return weights

@@ -44,6 +44,13 @@ class Prompts:
         roles = {"solver": solver.model_copy(update=bare), "fcp": fcp.model_copy(update={"feedback_first": True})}
         return Prompts(self.config.model_copy(update=roles), self.tokenizer)
 
+    @cached_property
+    def for_self_review(self) -> "Prompts":
+        """Returns prompts whose reviewer knows no target. It gets neither the examples nor the system message."""
+        blind = {"template": self.config.self_review, "examples": (), "reply_start": ""}
+        changed = {"reviewer": self.config.reviewer.model_copy(update=blind), "system": ""}
+        return Prompts(self.config.model_copy(update=changed), self.tokenizer)
+
     def _write_opening(self, role: str, mask: str) -> str:
         """Returns all that precedes the role's own message: the start of the text, the system message and examples."""
         config = self.config

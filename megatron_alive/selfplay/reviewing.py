@@ -1,16 +1,18 @@
-"""Which solutions of a task are reviewed, how far those reviews count, and what FCP's prompt keeps of them."""
+"""Which solutions are reviewed, how far those reviews count, what they earn, and what FCP's prompt keeps of them."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from megatron_alive.base.seeds import derive_seed
 from megatron_alive.base.tasks import gather_all, off_the_loop
 from megatron_alive.config.schema import SelfPlayConfig
-from megatron_alive.selfplay.episode import Attempt, Output
+from megatron_alive.selfplay.episode import Attempt, Episode, Output, Task
 from megatron_alive.selfplay.masking import Masked, Masker, mentions
 from megatron_alive.selfplay.parsing import read_review, with_last_replaced
 from megatron_alive.selfplay.reviewers import Reviewer
+from megatron_alive.selfplay.rewards import reviewer_reward
 from megatron_alive.selfplay.sampler import Place, Sampler
 
 
@@ -62,6 +64,39 @@ def with_shuffled_reviews(attempts: Sequence[Attempt], place: Place) -> list[Att
         other = next(others) if own.review else own
         shuffled.append(replace(own, review=other.review, critique=other.critique, score=other.score))
     return shuffled
+
+
+def judged_reviews(task: Task) -> dict[int, Attempt]:
+    """Returns, by their numbers, the solutions with a review of the policy's whose verdict exact match can judge.
+
+    Where a solution can be good without a match, it cannot. A review that solutions share counts once.
+    """
+    firsts: dict[int, int] = {}
+    for number, solution in enumerate(() if task.needs_no_match else task.solutions):
+        if (review := solution.attempt.review) and review.author == "policy":
+            firsts.setdefault(id(review), number)
+    return {number: task.solutions[number].attempt for number in firsts.values()}
+
+
+def with_review_advantages(episodes: Sequence[Episode]) -> list[Episode]:
+    """The reviews of all right solutions are one group, and those of all wrong ones another.
+
+    No deviation divides them, so that the gradient fades as the reviewer gets it right.
+    """
+    earned: dict[bool, list[float]] = {True: [], False: []}
+    for task in (task for episode in episodes for task in episode.tasks):
+        for attempt in judged_reviews(task).values():
+            earned[attempt.match].append(reviewer_reward(attempt.match, attempt.score))
+    baselines = {match: fmean(rewards) for match, rewards in earned.items() if rewards}
+
+    def with_own(task: Task) -> Task:
+        solutions = list(task.solutions)
+        for number, attempt in judged_reviews(task).items():
+            advantage = reviewer_reward(attempt.match, attempt.score) - baselines[attempt.match]
+            solutions[number] = replace(solutions[number], review_advantage=advantage)
+        return replace(task, solutions=tuple(solutions))
+
+    return [replace(episode, tasks=tuple(map(with_own, episode.tasks))) for episode in episodes]
 
 
 @dataclass(frozen=True)

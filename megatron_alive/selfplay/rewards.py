@@ -1,4 +1,4 @@
-"""The rewards of the two roles that get one."""
+"""The rewards of the three roles."""
 
 from collections.abc import Sequence
 from statistics import mean
@@ -32,3 +32,8 @@ def soft_rewards(answered: Sequence[bool], scores: Sequence[float | None]) -> li
 def solver_reward(match: bool, soft_reward: float, score_weight: float) -> float:
     """Adds the weighted soft reward to the exact match (Eq. 8, with λ1 as `score_weight`)."""
     return match + score_weight * soft_reward
+
+
+def reviewer_reward(match: bool, score: float | None) -> float:
+    """Pays for a score above one half on a solution that matches, and for any other score on one that does not."""
+    return float(score is not None and (score > 0.5) == match)

@@ -37,6 +37,7 @@ class Sampler:
         generate: Generate,
         wants_routes: bool = False,
         top_p: float = 1.0,
+        trains_reviews: bool = False,
     ) -> None:
         self.prompts = prompts
         self._context = context
@@ -44,6 +45,7 @@ class Sampler:
         self._top_p = top_p
         self._generate = generate
         self._wants_routes = wants_routes
+        self._trains_reviews = trains_reviews
         self._affinities: dict[Place, Affinity] = defaultdict(Affinity)
 
     def for_programs(self) -> "Sampler":
@@ -68,6 +70,7 @@ class Sampler:
         settings, tokenizer = self.prompts.config.responder(role), self.prompts.tokenizer
         # A document's constructions share a prompt. A task's solutions and reviews share its query.
         sharing_a_prefix = place[:TASK] if role == "constructor" else place[: TASK + 1]
+        is_trained = role != "reviewer" or self._trains_reviews
         request = Request(
             prompt_ids=prompt,
             max_tokens=settings.max_tokens,
@@ -77,8 +80,8 @@ class Sampler:
             stop_ids=tokenizer.stop_ids,
             stop_texts=() if self.prompts.chat else settings.stop,
             affinity=self._affinities[sharing_a_prefix],
-            wants_logprobs=role != "reviewer",  # No loss takes a review's, and they are most of a reply's bytes.
-            wants_routes=self._wants_routes and role != "reviewer",
+            wants_logprobs=is_trained,  # They are most of a reply's bytes.
+            wants_routes=self._wants_routes and is_trained,
         )
         return await off_the_loop(self._read_output, role, request, await self._generate(request))
 

@@ -21,6 +21,11 @@ RATES = {
     "rate/unanswered": "solutions without an answer",
     "rate/unreadable": "reviews without a readable score",
     "rate/revealing": "critiques that give FCP the target",
+    "retry/accuracy": "second attempts that match",
+    "retry/without_critique": "other solutions of their tasks that match",
+    "retry/control_accuracy": "second attempts that match with another task's critique",
+    "retry/leaked": "second attempts that then give that task's target",
+    "retry/citing": "second attempts that cite the review",
     "advantage/unsolved": "of the solver's advantage is from tasks that nothing solved",
     "rate/cut_off": "outputs that were cut off",
 }
@@ -96,6 +101,10 @@ def _solution_lines(solution: Solution) -> Iterator[str]:
         yield from _own_words("reviewer", attempt.review, indent=4)
     elif attempt.review:
         yield labelled("Critique", attempt.critique, OUTPUT_LINES, indent=4)
+    if retry := solution.retry:
+        yield labelled("Again", retry.attempt.output.text, OUTPUT_LINES, indent=4)
+        verdict = "matches" if retry.attempt.match else "does not match"
+        yield f"    That {verdict}{', and cites the review' if retry.cites_review else ''}."
 
 
 def _own_words(role: str, output: Output, indent: int) -> Iterator[str]:

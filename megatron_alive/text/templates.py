@@ -11,8 +11,12 @@ FIELDS = {
     "reviewer": (("target",), ("query", "mask", "lead_in", "solution", "answer")),
     "fcp": (("query", "critique"), ("mask", "lead_in")),
 }
-# The two hints that may follow the solver's template, each with its one field.
-HINTS = {"solution_hint": "solution", "critique_hint": "critique"}
+# The same for the hints that may follow the solver's template.
+HINTS = {
+    "solution_hint": (("solution",), ()),
+    "critique_hint": (("critique",), ()),
+    "retry_hint": (("critique",), ("solution",)),
+}
 # Group 1 is an escaped {{name}}, and group 2 a {field}. Other braces, as in \boxed{} or JSON, need no escape.
 _FIELD = re.compile(r"\{\{([A-Za-z_]\w*)\}\}|\{([A-Za-z_]\w*)\}")
 

@@ -519,3 +519,14 @@ def test_self_distillation_against_a_slow_copy_beside_a_capped_kl(assert_parity,
     settings = [*settings, *(f"objective.{setting}" for setting in objective), "selfplay.temperature=0.8"]
     options = {"slow_rate": 0.3, "kl": (5, 0), "kl_cap": 1e-3, "temperature": 0.8}
     assert_parity(tiny("qwen3_moe"), "grpo", *settings, steps=list(map(reference.as_sdpo, STEPS)), **options)
+
+
+@once
+@pytest.mark.parametrize("algorithm", ["grpo", "gspo"])
+def test_second_attempts_are_weighted_unasked_and_lie_outside_the_bands(assert_parity, tiny, algorithm):
+    settings = "retry_weight=2", "reviewer_weight=0.5", "token_band=[0.7, 1.5]", "solver_kl=0.1"
+    options = {"coefficients": {"retry": 2, "reviewer": 0.5}, "token_band": (0.7, 1.5), "kl": (0, 0.1)}
+    steps = list(map(reference.with_retries_and_reviews, STEPS))
+    settings = [*(f"objective.{setting}" for setting in settings), "selfplay.temperature=0.8"]
+    for step in assert_parity(tiny("qwen3_moe"), algorithm, *settings, steps=steps, temperature=0.8, **options):
+        assert step["trained/retry"] and step["trained/reviewer"] and step["masked"] > 0

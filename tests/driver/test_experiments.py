@@ -165,6 +165,7 @@ RECIPES = {
     "shuffled": ("policy", "policy", {"constructor", "solver"}),
     "shuffled-reviews": ("policy", "policy", {"constructor", "solver", "fcp"}),
     "guarded": ("policy", "policy", {"constructor", "solver", "fcp"}),
+    "second-attempts": ("policy", "policy", {"constructor", "solver", "fcp", "retry", "reviewer"}),
     "pretrainzero": ("policy", None, {"constructor", "solver"}),
     "sdpo-judge": ("data", "teacher", {"sdpo"}),
     "fcp-bootstrap": ("data", "policy", {"fcp"}),
@@ -416,6 +417,24 @@ def test_steps_are_played_during_updates_up_to_the_lag_and_train_as_the_plain_ve
     assert_same_bits(RUN / "hf", Path("replayed/hf"))
     train(*settings, "run.dir=on-policy")
     assert documents(5) == documents(5, Path("on-policy"))
+
+
+def test_second_attempts_and_reviews_train_as_the_plain_version_does_with_a_lag_and_a_resume(train, slow_trainer, tiny):
+    settings = ["second-attempts", "optimizer.epsilon=1e-5", "selfplay.documents_per_step=4", "checkpoint.every=2"]
+    settings += ["selfplay.solutions_per_task=12", "prompts.retry_hint=' after {critique}'", "run.steps=3"]
+    settings += ["rollout.max_staleness=1", ANY_GAP]
+    train(*settings)
+    shutil.rmtree(RUN / "checkpoints/step_000003")
+    shutil.rmtree(RUN / "hf")
+    assert "Resuming after step 2" in train(*settings)
+    assert assert_lag_within(1, 3) == [0, 1, 1]
+    for term in ("retry", "reviewer"):
+        assert sum(step(number).metrics[f"trained/{term}"] for number in (2, 3))
+    # The reviews' log-probabilities are the trainer's. The second attempts' are not, and stay out of the gap.
+    assert step(1).metrics["logprob_gap"] < 1e-4 and abs(step(1).metrics["importance/retry"] - 1) > 1e-3
+    steps = [step(number).samples for number in (1, 2, 3)]
+    plain, _ = reference.train(tiny("qwen3", babbles=True), steps, "gspo", 3e-4, 4e-4, 2, 1e-3, 1e-5, importance=True)
+    assert largest_difference(plain, load_model(RUN / "hf")) < 1e-4
 
 
 def test_a_lagging_run_with_a_teacher_refilling_and_evaluations(train, api, sums):
@@ -705,6 +724,17 @@ def test_a_users_benchmark_and_the_masks_score_after_a_run_as_they_did_during_it
     output = score(RUN / "hf", "heldout", "eval.heldout_documents=5", "--out=more")
     assert "2 of these 5 documents were NOT held out" in output and "| heldout (NOT held out)" in output
     assert json.loads(Path("more/results.json").read_text())["results"]["heldout"]["model"]["held_out"] is False
+
+
+def test_a_run_and_a_later_evaluation_measure_the_same_self_correction(train, score):
+    prompts = "prompts.self_review='{question} is {solution}?'", "prompts.retry_hint=' after {critique}'"
+    output = train("eval.self_correction=true", "eval.heldout_documents=3", "eval.mask_words=2", *prompts)
+    rates = read_lines(RUN / "evaluations.jsonl")[-1]["self_correction"]
+    answers = read_lines(RUN / "evaluations/step_000001/heldout.jsonl")
+    assert rates["wrong"] + rates["right"] == len(answers) and "its own review fixes" in output
+    assert "| self-correction" in score(RUN, "heldout", "--out=after")
+    assert json.loads(Path("after/results.json").read_text())["results"]["heldout"]["model"]["self_correction"] == rates
+    assert "differ in: self_correction" in score(RUN, "heldout", "eval.self_correction=false", "--out=after", status=2)
 
 
 def test_a_judge_that_fails_during_a_run_stops_it_with_a_checkpoint(train, sums):

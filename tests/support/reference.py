@@ -59,6 +59,15 @@ def as_sdpo(samples):
     return changed
 
 
+def with_retries_and_reviews(samples):
+    """Makes some of the solutions second attempts, and gives others a review that has an advantage."""
+    rng, changed = random.Random(0), []
+    for sample in samples:
+        term = rng.choice(["solver", "retry", "reviewer"]) if sample["term"] == "solver" else sample["term"]
+        changed.append(sample | {"term": term} | ({"weight": 0.7} if term in ("retry", "reviewer") else {}))
+    return changed
+
+
 def write_steps(folder, steps):
     (folder / "samples").mkdir(parents=True)
     for number, samples in enumerate(steps, start=1):
@@ -134,6 +143,7 @@ def train(
     slow_rate=0.01,
     averaging="auto",
     entropy_bonus=0.0,
+    coefficients=None,
 ):
     """Returns the trained model, and each step's mean gradient norm, clipped share, and KL and entropy by term.
 
@@ -189,11 +199,10 @@ def train(
                     loss = (factors * new).mean()
                 else:
                     advantage = sample["advantage"]
-                    weights = (old - torch.tensor(sample["sampler_logprobs"])).exp().clamp(max=2) if importance else 1
+                    weighs = importance or term == "retry"
+                    weights = (old - torch.tensor(sample["sampler_logprobs"])).exp().clamp(max=2) if weighs else 1
                     ratio = (new - old).exp() if algorithm == "grpo" else (new - old).mean().exp().expand(len(new))
-                    if (
-                        importance or token_band[0]
-                    ) and algorithm == "gspo":  # GSPO-token, whose tokens can be weighted
+                    if (weighs or token_band[0]) and algorithm == "gspo":  # GSPO-token, whose tokens can be weighted
                         ratio = ratio.detach() * (new - new.detach()).exp()
                     gain = torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
                     was_clipped = gain != ratio * advantage
@@ -209,14 +218,16 @@ def train(
                     gap = old - torch.tensor(sample.get("sampler_logprobs", old.tolist()))
                     kept = (token_band[0] <= gap.exp()) & (gap.exp() <= token_band[1])
                     kept &= bool(sequence_band[0] <= gap.mean().exp() <= sequence_band[1])
-                    loss = (kept * weights * (kl[term == "solver"] * k3 - gain)).mean()
+                    kept |= term == "retry"
+                    penalty = {"constructor": kl[0], "solver": kl[1]}.get(term, 0)
+                    loss = (kept * weights * (penalty * k3 - gain)).mean()
                     if entropy_bonus:
                         ids = torch.tensor([sample["prompt_ids"] + sample["response_ids"][:-1]])
                         logits = model(ids).logits[0, -len(new) :] / temperature
                         entropy = torch.distributions.Categorical(logits=logits).entropy()
                         loss = loss - entropy_bonus * (kept * entropy).mean()
                         divergences.setdefault(f"entropy/{term}", []).extend(entropy.tolist())
-                    if kl[term == "solver"]:
+                    if penalty:
                         divergences.setdefault(f"kl/{term}", []).extend(k3.tolist())
                     clipped += int(was_clipped.sum())
                     clippable += len(new) * (advantage != 0)
@@ -225,7 +236,7 @@ def train(
                     loss = loss * len(new) / sum(lengths)
                 else:
                     loss = loss / len(lengths)
-                (loss * sample.get("weight", 1)).backward()
+                (loss * sample.get("weight", 1) * (coefficients or {}).get(term, 1)).backward()
             norms.append(float(torch.nn.utils.clip_grad_norm_(trained, 1.0)))
             adam.step()
         if not adapter:

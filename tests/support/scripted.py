@@ -36,7 +36,8 @@ def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0):
         return Reply(script(message), False, 0)
 
     resolved = resolve(config)
-    policy, current = Sampler(Prompts(resolved.prompts, tokenizer), 10**5, 1.0, generate), resolved.phases.at(step)
+    prompts, current = Prompts(resolved.prompts, tokenizer), resolved.phases.at(step)
+    policy = Sampler(prompts, 10**5, 1.0, generate, trains_reviews="reviewer" in current.terms)
     roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask), trust)
     episodes = asyncio.run(SelfPlay(config.selfplay, config.objective, policy, roles).play(documents, 0, step))
     filters = config.objective.filter_groups
