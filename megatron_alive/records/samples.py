@@ -92,8 +92,9 @@ def _sample(record: Any, vocabulary: int) -> Sample:
         advantage, hinted = None, _ids(record, "hinted_prompt_ids", vocabulary)
     elif not _are_numbers([advantage]):
         raise ValueError(f"advantage is {advantage!r}, but a {term} sample needs a number")
-    needs_logprobs = logprobs is not None or KINDS[term] is Kind.OFF_POLICY
-    if needs_logprobs and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
+    if logprobs is None and KINDS[term] is Kind.OFF_POLICY:
+        raise ValueError(f"a {term} sample needs sampler_logprobs, to correct for the prompt that it was sampled after")
+    if logprobs is not None and not (_are_numbers(logprobs) and len(logprobs) == len(response)):
         raise ValueError(f"sampler_logprobs should be a list of {len(response)} numbers, one for each response id")
     logprobs = None if logprobs is None else np.array(logprobs, np.float32)
     return Sample(

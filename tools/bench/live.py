@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from megatron_alive.base.stop import Stop
+from megatron_alive.config.variants import Phase
 from megatron_alive.driver.loop import Loop
 from megatron_alive.driver.policies import Policy
 from megatron_alive.driver.preflight import preflight
@@ -33,7 +34,7 @@ class Recorded(SelfPlaySource):
 
     exchanges: list[Exchange]
 
-    def _sampler(self, policy: Policy, requests: StepRequests) -> Sampler:
+    def _sampler(self, policy: Policy, requests: StepRequests, current: Phase) -> Sampler:
         self.exchanges = []
         generate = requests.generate
 
@@ -43,7 +44,7 @@ class Recorded(SelfPlaySource):
             return completion
 
         vars(requests)["generate"] = recording
-        return super()._sampler(policy, requests)
+        return super()._sampler(policy, requests, current)
 
 
 def selfplay(scratch: Path) -> Iterator[Figure]:
