@@ -61,7 +61,7 @@ class Attempt:
     critique: str = ""
     score: float | None = None
     fcp_prompt_ids: Ids | None = None  # None unless FCP trains on it
-    overlong: bool = False  # its review's or FCP's prompt did not fit the context, and so was left out
+    overlong: bool = False  # its prompt for a review, FCP or a second attempt did not fit the context
     reveals_target: bool = False  # in the critique, as FCP's prompt has it
 
 

@@ -44,7 +44,9 @@ class TaskRetries:
         async def tried_again(number: int, solution: Solution) -> Solution:
             if number not in chosen or not solution.attempt.critique:
                 return solution
-            return replace(solution, retry=await self._retry(solution.attempt, number))
+            if retry := await self._retry(solution.attempt, number):
+                return replace(solution, retry=retry)
+            return replace(solution, attempt=replace(solution.attempt, overlong=True))
 
         return tuple(await gather_all(tried_again(*numbered) for numbered in enumerate(solutions)))
 

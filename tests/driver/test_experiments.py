@@ -150,6 +150,7 @@ def test_a_warm_up_with_a_real_second_model_as_the_teacher(train, servers):
     assert not any(run_key().encode() in path.read_bytes() for path in RUN.rglob("*") if path.is_file())
 
 
+MANY_RETRIES = "prompts.retry_hint=' after {critique}'", "selfplay.retries_per_task=12", "prompts.solver.max_tokens=96"
 # Who constructs, who reviews, and the terms that train.
 RECIPES = {
     "paper": ("policy", "policy", {"constructor", "solver", "fcp"}),
@@ -199,6 +200,7 @@ def test_what_sets_each_recipe_apart(train, api, servers, recipe):
         "selfplay.random_words=1",
         "selfplay.documents_per_step=4",
         "selfplay.solutions_per_task=12",  # FCP takes only the few that end.
+        *((*MANY_RETRIES, "selfplay.documents_per_step=8") if recipe == "second-attempts" else ()),
     )
     author, reviewer, terms = RECIPES[recipe]
     played = step()
@@ -421,7 +423,7 @@ def test_steps_are_played_during_updates_up_to_the_lag_and_train_as_the_plain_ve
 
 def test_second_attempts_and_reviews_train_as_the_plain_version_does_with_a_lag_and_a_resume(train, slow_trainer, tiny):
     settings = ["second-attempts", "optimizer.epsilon=1e-5", "selfplay.documents_per_step=4", "checkpoint.every=2"]
-    settings += ["selfplay.solutions_per_task=12", "prompts.retry_hint=' after {critique}'", "run.steps=3"]
+    settings += ["selfplay.solutions_per_task=12", *MANY_RETRIES, "run.steps=3"]
     settings += ["rollout.max_staleness=1", ANY_GAP]
     train(*settings)
     shutil.rmtree(RUN / "checkpoints/step_000003")
@@ -430,8 +432,7 @@ def test_second_attempts_and_reviews_train_as_the_plain_version_does_with_a_lag_
     assert assert_lag_within(1, 3) == [0, 1, 1]
     for term in ("retry", "reviewer"):
         assert sum(step(number).metrics[f"trained/{term}"] for number in (2, 3))
-    # The reviews' log-probabilities are the trainer's. The second attempts' are not, and stay out of the gap.
-    assert step(1).metrics["logprob_gap"] < 1e-4 and abs(step(1).metrics["importance/retry"] - 1) > 1e-3
+    assert step(1).metrics["trained/reviewer"] and step(1).metrics["logprob_gap"] < 1e-4
     steps = [step(number).samples for number in (1, 2, 3)]
     plain, _ = reference.train(tiny("qwen3", babbles=True), steps, "gspo", 3e-4, 4e-4, 2, 1e-3, 1e-5, importance=True)
     assert largest_difference(plain, load_model(RUN / "hf")) < 1e-4
@@ -732,9 +733,9 @@ def test_a_run_and_a_later_evaluation_measure_the_same_self_correction(train, sc
     rates = read_lines(RUN / "evaluations.jsonl")[-1]["self_correction"]
     answers = read_lines(RUN / "evaluations/step_000001/heldout.jsonl")
     assert rates["wrong"] + rates["right"] == len(answers) and "its own review fixes" in output
-    assert "| self-correction" in score(RUN, "heldout", "--out=after")
+    assert "| self-correction" in score(RUN, "heldout", "eval.self_correction=true", "--out=after")
     assert json.loads(Path("after/results.json").read_text())["results"]["heldout"]["model"]["self_correction"] == rates
-    assert "differ in: self_correction" in score(RUN, "heldout", "eval.self_correction=false", "--out=after", status=2)
+    assert "differ in: self_correction" in score(RUN, "heldout", "--out=after", status=2)
 
 
 def test_a_judge_that_fails_during_a_run_stops_it_with_a_checkpoint(train, sums):

@@ -14,7 +14,8 @@ def expected_gradient(plain, hinted, matches):
     logprobs, hinted = logits.log_softmax(0), torch.tensor(hinted)
     responses = Responses(logprobs, logprobs.detach(), torch.tensor(matches), torch.ones(3, dtype=torch.int64), "retry")
     tokens = TermTokens(responses, weights=hinted, sampler_logprobs=hinted.log())
-    loss, _ = term_loss(loss_terms(objective)["retry"], tokens, objective, importance_weights=False)
+    loss, measures = term_loss(loss_terms(objective)["retry"], tokens, objective, importance_weights=False)
+    assert "gap" not in measures  # That would stop a run.
     return torch.autograd.grad(-loss, logits)[0]
 
 

@@ -86,6 +86,12 @@ def test_without_a_critique_there_is_no_second_attempt(scripted):
     assert not of_term(played, "retry") and "retry/count" not in played.metrics
 
 
+def test_a_second_attempt_that_has_no_room_is_counted(scripted):
+    hint = "prompts.retry_hint='{critique}" + " Again." * 1000 + "'"
+    played = scripted(pupil([1], adding), *SETTINGS, hint, documents=QUESTIONS, context=6000)
+    assert not of_term(played, "retry") and played.metrics["rate/overlong"] == 1 / 4
+
+
 def test_the_control_tells_advice_from_a_target_in_other_words(scripted):
     words = {"22": "twenty-two", "24": "twenty-four"}
 

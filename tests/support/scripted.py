@@ -16,7 +16,7 @@ from megatron_alive.selfplay.roles import RoleModels, choose_roles
 from megatron_alive.selfplay.sampler import Sampler
 
 
-def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0):
+def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0, context=10**5):
     """`script` takes a prompt's text, and returns the output. It also answers for the teacher.
 
     An output that ends in … is cut off. One with control tokens is a list of ids, and is cut off unless it stops.
@@ -37,7 +37,7 @@ def play_step(tokenizer, script, *settings, documents, step=1, trust=0.0):
 
     resolved = resolve(config)
     prompts, current = Prompts(resolved.prompts, tokenizer), resolved.phases.at(step)
-    policy = Sampler(prompts, 10**5, 1.0, generate, trains_reviews="reviewer" in current.terms)
+    policy = Sampler(prompts, context, 1.0, generate, trains_reviews="reviewer" in current.terms)
     roles = choose_roles(config, current, RoleModels(policy, policy, ask, ask), trust)
     episodes = asyncio.run(SelfPlay(config.selfplay, config.objective, policy, roles).play(documents, 0, step))
     filters = config.objective.filter_groups
