@@ -6,6 +6,7 @@ from itertools import chain
 
 from megatron_alive.base.tasks import gather_all, off_the_loop
 from megatron_alive.corpus.document import Document
+from megatron_alive.selfplay.coding import Coding
 from megatron_alive.selfplay.episode import Attempt, Control, Episode, Retry, Solution, Task
 from megatron_alive.selfplay.masking import Invalid, Masked, Masker
 from megatron_alive.selfplay.matchers import Matcher
@@ -55,7 +56,9 @@ class TaskRetries:
 
         async def controlled(number: int, solution: Solution) -> Solution:
             if solution.retry and (other := await self._again(solution.attempt, critique, number, CONTROL)):
-                is_leaked = other.answer is not None and await self.matches(other.answer, target)
+                is_leaked = False
+                if other.answer is not None and not isinstance(self.masked, Coding):  # Tests know no other target.
+                    is_leaked = await self.matches(other.answer, target)
                 return replace(solution, retry=replace(solution.retry, control=Control(other, is_leaked)))
             return solution
 
