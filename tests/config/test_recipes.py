@@ -36,7 +36,7 @@ def test_every_gpu_recipe_measures_itself(recipe):
 def test_the_papers_experiments_have_its_method_and_the_defaults_ablations_do_not():
     selfplays = {name: load_config("qwen3-8b", name).selfplay for name in EXPERIMENTS}
     with_defaults = {name for name, own in selfplays.items() if own.reviews != "all" or own.replace_repeats}
-    assert with_defaults == {"no-reviewer", "shuffled", "guarded"}
+    assert with_defaults == {"no-reviewer", "shuffled", "guarded", "second-attempts"}
 
 
 def test_r_zero_needs_no_corpus_although_a_gpu_recipe_holds_documents_out():

@@ -213,6 +213,8 @@ def test_each_experiment_on_a_base_model(scripted, recipe):
     def script(prompt):
         if "<score>" in prompt:
             return f"It is {target}, not 15.\n<score>0.5</score>"
+        if "It got this review" in prompt:
+            return f" Again.{right}"
         return next(spans) if "<span>" in prompt else next(solutions)
 
     sizes = "selfplay.solutions_per_task=2", "selfplay.tasks_per_document=2"
@@ -228,6 +230,8 @@ def test_each_experiment_on_a_base_model(scripted, recipe):
         "sdpo": (asked, wrong),
         "distill": (TEXTS["base-prompts"].review[0], f"It is {target}, not 15.\n<score>0.5</score>"),
         "sft": (asked, right),
+        "retry": (asked, f" Again.{right}"),
+        "reviewer": (TEXTS["base-prompts"].review[0], f"It is {target}, not 15.\n<score>0.5</score>"),
     }
     if recipe == "sft":
         expected["sft"] = f"{solve}\n\nResponse:\n", "It is 9 * 14 = 126.\n<answer>126</answer>"
