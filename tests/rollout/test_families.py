@@ -121,7 +121,8 @@ def test_prompts_that_part_within_a_block_start_from_that_token_with_the_right_n
         for step in range(3):
             answers = asyncio.run(publish_and_sample(policies, step))
             if step:  # By now the server knows where these prompts part.
-                assert [answer.cached_tokens for answer in answers] == [0, 149, 149, 141, 45]
+                early = 0 if family == "gpt_oss" else 45  # That fork lies far outside the first prompt's last window.
+                assert [answer.cached_tokens for answer in answers] == [0, 149, 149, 141, early]
             samples = [
                 Sample(0, "solver", prompt, answer.ids, n - 2.5, answer.logprobs)
                 for n, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
