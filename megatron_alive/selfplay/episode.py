@@ -208,9 +208,9 @@ class Episode:
                 logprobs = None if is_likelihood else output.logprobs
                 routes = output.routes if prompt is None else None  # They hold only after the prompt that was sampled.
                 prompt = output.prompt_ids if prompt is None else prompt
-                versions = _versions(output)
-                sample = Sample(index, term, prompt, output.ids, advantage, logprobs, *versions, routes, hinted)
-                samples.append(replace(sample, weight=self.weights.get(term, 1.0)))
+                versions, weight = _versions(output), self.weights.get(term, 1.0)
+                sample = Sample(index, term, prompt, output.ids, advantage, logprobs, *versions, routes, hinted, weight)
+                samples.append(sample)
 
         for task, advantage in zip(self.tasks, self.advantages, strict=True):
             if any(self.advantages) or not filter_groups:
