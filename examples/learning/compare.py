@@ -1,10 +1,11 @@
 """Does the default lose to its own ablations? Trains each method on several seeds, at equal generated tokens.
 
+    .venv/bin/python examples/learning/compare.py brackets --gsm8k test.jsonl train.jsonl
     .venv/bin/python examples/learning/compare.py equations --gsm8k test.jsonl train.jsonl
     .venv/bin/python examples/learning/compare.py facts
     .venv/bin/python examples/learning/compare.py sorting
 
-It prints a table of held-out accuracies. Run again, it goes on where it stopped.
+It prints a table of held-out accuracies, and plots them. Run again, it goes on where it stopped.
 """
 
 import argparse
@@ -13,11 +14,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import equations
 import sizes
+import summary
 from sizes_teacher import teacher
 from training import TrainAll, servers
 
@@ -27,21 +27,31 @@ FORMAT_ALONE = [
     f"selfplay.solver_reward={HERE / 'equations.py'}:has_an_answer",
     f"selfplay.constructor_reward={HERE / 'equations.py'}:is_valid",
 ]
+SECOND_ATTEMPTS = ["second-attempts", "selfplay.retries_per_task=2"]
 METHODS = {
+    "brackets": {"no-reviewer": ["no-reviewer"], "default": [], "second-attempts": SECOND_ATTEMPTS, "paper": ["paper"]},
     "equations": {
         "default": [],
         "no-reviewer": ["no-reviewer"],
+        "second-attempts": SECOND_ATTEMPTS,
         "shuffled": ["shuffled", "no-reviewer"],
         "format-alone": ["no-reviewer", *FORMAT_ALONE],
         "random-masking": ["random-masking"],
         "paper": ["paper"],
     },
-    "facts": {"default": [], "no-reviewer": ["no-reviewer"], "paper": ["paper"]},
+    "facts": {"default": [], "no-reviewer": ["no-reviewer"], "second-attempts": SECOND_ATTEMPTS, "paper": ["paper"]},
     "sorting": {
         "default": [],
         "no-reviewer": ["no-reviewer"],
+        "second-attempts": SECOND_ATTEMPTS,
         "paper": ["paper", "optimizer.lr=5e-4"],  # its best rate
     },
+}
+TITLES = {
+    "brackets": "Granite 3.1 1B-A400M on GSM8K's chained calculations",
+    "equations": "SmolLM2-135M on GSM8K's calculations",
+    "facts": "A tiny Qwen3-MoE on facts",
+    "sorting": "A tiny Qwen3 on sorting",
 }
 EQUATIONS_BUDGET = ["run.steps=100", "run.tokens=18000", "run.tensorboard=false"]
 SORTING_WARM_UP = ["teacher.warmup_steps=30", "run.steps=30", "run.tokens=0", "optimizer.lr=3e-4"]
@@ -50,6 +60,9 @@ SORTING_WARM_UP = ["teacher.warmup_steps=30", "run.steps=30", "run.tokens=0", "o
 def prepare(world: str, folder: Path, gsm8k: Sequence[Path]) -> list[str]:
     """Writes the corpus and any model, and returns the settings that all of a world's runs share."""
     corpus, model = folder / "corpus.jsonl", folder / "model"
+    if world == "brackets":
+        _write_corpus(corpus, equations.chained_calculations(gsm8k))
+        return [str(HERE / "brackets.yaml"), f"data.path={corpus}"]
     if world == "equations":
         _write_corpus(corpus, equations.calculations(gsm8k))
         return ["equations", f"data.path={corpus}", *EQUATIONS_BUDGET]
@@ -75,39 +88,12 @@ def warm_up(train_all: TrainAll, folder: Path) -> str:
     return f"model.path={folder / 'warm-up' / 'hf'}"
 
 
-def table(runs: dict[str, list[Path]]) -> str:
-    lines = ["| Method | Steps | Start | End | By seed | Trust at the end | Repeats at the end |", "|---" * 7 + "|"]
-    for name, folders in runs.items():
-        scores = [_read(folder / "evaluations.jsonl") for folder in folders]
-        metrics = [_read(folder / "metrics.jsonl") for folder in folders]
-        ends = [own[-1]["accuracy"] for own in scores]
-        cells = [
-            name,
-            f"{fmean(map(len, metrics)):.0f}",
-            f"{fmean(own[0]['accuracy'] for own in scores):.1%}",
-            f"{fmean(ends):.1%}",
-            ", ".join(f"{100 * end:.1f}" for end in ends),
-            _at_the_end(metrics, "reviewer/trust", "{:.2f}"),
-            _at_the_end(metrics, "rate/duplicate", "{:.0%}"),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
-def _at_the_end(metrics: list[list[dict[str, Any]]], key: str, form: str) -> str:
-    """Formats a metric's mean over the last five steps of each run."""
-    values = [step[key] for own in metrics for step in own[-5:] if step.get(key) is not None]
-    return form.format(fmean(values)) if values else ""
-
-
-def _read(path: Path) -> list[dict[str, Any]]:
-    return list(map(json.loads, path.read_text().splitlines()))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("world", choices=METHODS)
-    parser.add_argument("--gsm8k", type=Path, nargs="+", default=[], help="GSM8K's files, for `equations`")
+    parser.add_argument(
+        "--gsm8k", type=Path, nargs="+", default=[], help="GSM8K's files, for `brackets` and `equations`"
+    )
     parser.add_argument("--methods", nargs="+", help="only these")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
@@ -116,14 +102,16 @@ def main() -> None:
     names = arguments.methods or list(METHODS[world])
     if not set(names) <= set(METHODS[world]):
         parser.error(f"the methods of {world} are: {', '.join(METHODS[world])}")
-    if world == "equations" and not arguments.gsm8k:
-        parser.error("equations needs --gsm8k")
+    if world in ("brackets", "equations") and not arguments.gsm8k:
+        parser.error(f"{world} needs --gsm8k")
 
     (folder := arguments.out.resolve() / world).mkdir(parents=True, exist_ok=True)
     with servers(folder, prepare(world, folder, arguments.gsm8k)) as train_all:
         start = [warm_up(train_all, folder)] if world == "sorting" else []
-        train_all({f"{n}-{seed}": [*METHODS[world][n], *start, f"run.seed={seed}"] for n in names for seed in seeds})
-    print(table({name: [folder / f"{name}-{seed}" for seed in seeds] for name in names}))
+        train_all({f"{n}-{seed}": [*METHODS[world][n], *start, f"run.seed={seed}"] for seed in seeds for n in names})
+    runs = {name: [folder / f"{name}-{seed}" for seed in seeds] for name in names}
+    summary.plot(runs, TITLES[world], folder / "plot.png")
+    print(f"{summary.table(runs)}\n\nThe plot is {folder / 'plot.png'}")
 
 
 if __name__ == "__main__":

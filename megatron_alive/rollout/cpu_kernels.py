@@ -32,6 +32,12 @@ FLAGS = (
     "-std=gnu++20", "-O2", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-w", "-DVLLM_CPU_EXTENSION",
     "-DVLLM_STANDALONE_CPU_MRV2", "-DTORCH_EXTENSION_NAME=_C_AVX2", "-DPy_LIMITED_API=3",
 )  # fmt: skip
+# The experts' kernel is twice as fast with AVX-512, so a second library has it so. Both are built, since a cluster's
+# nodes may differ. The other files' vector types have the same names and another layout, hence the namespace.
+EXPERTS_SOURCE = "cpu_fused_moe"
+AVX512 = "avx512f", "avx512bw", "avx512dq", "avx512vl"
+AVX512_FLAGS = *(f"-m{feature}" for feature in AVX512), "-Dvec_op=wide_vec_op"
+LIBRARY, AVX512_LIBRARY = "kernels.so", "kernels-avx512.so"
 MAX_COMPILERS = 8
 # The one block of bindings that needs oneDNN, which vLLM's own build downloads from GitHub.
 ONEDNN_GUARD = "#if defined(__AVX512F__) || defined(__AVX2__) ||"
@@ -42,25 +48,31 @@ def has_own_kernels() -> bool:
     return "cpu" in version("vllm")
 
 
+def _features() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())
+
+
 def library_path() -> Path:
-    recipe = hashlib.sha256(repr((SOURCES, FLAGS)).encode()).hexdigest()[:8]
-    return cache_folder() / f"vllm-{version('vllm')}-torch-{version('torch')}-{recipe}" / "kernels.so"
+    recipe = hashlib.sha256(repr((SOURCES, FLAGS, AVX512_FLAGS)).encode()).hexdigest()[:8]
+    folder = cache_folder() / f"vllm-{version('vllm')}-torch-{version('torch')}-{recipe}"
+    return folder / (AVX512_LIBRARY if _features().issuperset(AVX512) else LIBRARY)
 
 
 def ensure_library() -> Path:
     """Returns the path of the compiled kernels. Builds them first if the cache has none."""
+    _check_machine()
     library = library_path()
     if library.exists():
         return library
-    _check_machine()
     _require_system_packages()
     library.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(library.with_suffix(".lock")):
+    with FileLock(library.with_name("kernels.lock")):
         if not library.exists():
             print(f"Compiling vLLM's CPU kernels, once (about 6 CPU-minutes), into {library.parent}", file=sys.stderr)
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                 source = _fetch_source(Path(scratch))
-                _compile(source).rename(library)
+                for built in _compile(source):
+                    built.rename(library.with_name(built.name))
     return library
 
 
@@ -70,7 +82,7 @@ def _check_machine() -> None:
         raise UserError(
             f"CPU kernels can be built for vLLM {VLLM_VERSION}, but {version('vllm')} is installed. {advice}"
         )
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or "avx2" not in Path("/proc/cpuinfo").read_text():
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or "avx2" not in _features():
         raise UserError(f"CPU kernels can be built only on x86-64 Linux with AVX2. {advice}")
 
 
@@ -134,7 +146,7 @@ def _fetch_source(scratch: Path) -> Path:
     return scratch / folder
 
 
-def _compile(csrc: Path) -> Path:
+def _compile(csrc: Path) -> list[Path]:
     cpu = csrc / "cpu"
     bindings = cpu / "torch_bindings.cpp"
     bindings.write_text(bindings.read_text().replace(ONEDNN_GUARD, "#if defined(__AVX512F__) ||"))
@@ -148,16 +160,21 @@ def _compile(csrc: Path) -> Path:
     header.write_text("#include <torch/all.h>\n")
     _run([*compiler, "-x", "c++-header", header, "-o", f"{header}.gch"])
 
-    def compile_one(name: str) -> Path:
-        _run([*compiler, "-include", header, "-c", cpu / f"{name}.cpp", "-o", cpu / f"{name}.o"])
-        return cpu / f"{name}.o"
+    def compile_one(name: str, flags: Sequence[str] = (), suffix: str = ".o") -> Path:
+        compiled = cpu / f"{name}{suffix}"
+        _run([*compiler, *flags, "-include", header, "-c", cpu / f"{name}.cpp", "-o", compiled])
+        return compiled
+
+    def link(name: str, objects: dict[str, Path]) -> Path:
+        links = [f"-L{torch / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10", "-lnuma"]
+        _run(["g++", "-shared", "-fopenmp", *objects.values(), *links, "-o", csrc / name])
+        return csrc / name
 
     with ThreadPoolExecutor(min(MAX_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-        objects = list(tqdm(pool.map(compile_one, SOURCES), total=len(SOURCES), unit="file", disable=None))
-    library = csrc / "kernels.so"
-    links = [f"-L{torch / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10", "-lnuma"]
-    _run(["g++", "-shared", "-fopenmp", *objects, *links, "-o", library])
-    return library
+        wide_experts = pool.submit(compile_one, EXPERTS_SOURCE, AVX512_FLAGS, "-avx512.o")
+        compiled = tqdm(pool.map(compile_one, SOURCES), total=len(SOURCES), unit="file", disable=None)
+        objects = dict(zip(SOURCES, compiled, strict=True))
+    return [link(LIBRARY, objects), link(AVX512_LIBRARY, objects | {EXPERTS_SOURCE: wide_experts.result()})]
 
 
 def _run(command: Sequence[str | Path]) -> None:
