@@ -29,6 +29,7 @@ checkpoint:
   every: 0
 run:
   steps: 100
+  tokens: 15000
   tensorboard: false
 prompts:
   style: plain
@@ -51,7 +52,7 @@ prompts:
       - {fields: {query: "5 * (9 - 2) = x"}, reply: " 9 - 2 = 7, so x = 35"}
       - {fields: {query: "(14 + 4) / x = 3"}, reply: " 14 + 4 = 18, so x = 6"}
       - {fields: {query: "(20 - x) * 3 = 45"}, reply: " 20 - x = 15, so x = 5"}
-    pattern: '= ?(\d+)\.?\s*\n'
+    pattern: '= ?(\d+)\.?\s*$'
     stop: ["\n"]
     max_tokens: 40
   reviewer:    # The pattern takes the whole verdict, since a solver that reads a wrong answer tends to repeat it.
