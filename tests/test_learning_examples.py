@@ -10,6 +10,8 @@ import httpx
 import pytest
 
 from megatron_alive import load_config
+from megatron_alive.base.json_files import encode_lines
+from megatron_alive.selfplay.parsing import read_last, read_review
 
 FOLDER = Path(__file__).parents[1] / "examples" / "learning"
 
@@ -52,7 +54,12 @@ def test_pre_training_says_nothing_of_the_sizes(example):
 
 @pytest.mark.parametrize(
     ("world", "recipe"),
-    [("equations", "equations"), ("facts", FOLDER / "recipe.yaml"), ("sorting", FOLDER / "sizes.yaml")],
+    [
+        ("brackets", FOLDER / "brackets.yaml"),
+        ("equations", "equations"),
+        ("facts", FOLDER / "recipe.yaml"),
+        ("sorting", FOLDER / "sizes.yaml"),
+    ],
 )
 def test_every_method_is_valid_and_differs_from_the_others(example, world, recipe):
     methods = example("compare").METHODS[world]
@@ -64,6 +71,53 @@ def test_gsm8ks_calculations_give_each_set_of_numbers_once(example, tmp_path):
     answer = "6*4=<<6*4=24>>24, <<24/4=6>>6, <<2*2=4>>4, <<1.5+2=3.5>>3.5 and <<50-18=32>>32\n#### 32"
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "?", "answer": answer}))
     assert example("equations").calculations([tmp_path / "rows.jsonl"]) == ["6 * 4 = 24", "50 - 18 = 32"]
+
+
+def test_chained_calculations_put_one_in_the_place_of_its_result(example, tmp_path):
+    answers = (
+        "<<8*3=24>> <<24-4=20>> <<60/20=3>>",
+        "<<2+3=5>> <<5*7=35>>",
+        "<<9-4=5>> <<5*5=25>>",
+        "<<3*8=24>> <<24-4=20>>",
+    )
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"answer": answer}) for answer in answers))
+    chained = example("equations").chained_calculations([tmp_path / "rows.jsonl"])
+    assert chained == ["(8 * 3) - 4 = 20", "60 / (24 - 4) = 3"]
+
+
+def test_granites_prompts_read_their_examples_and_keep_the_verdict_from_the_solver():
+    prompts = load_config(str(FOLDER / "brackets.yaml")).prompts
+    for shown in prompts.solver.examples:
+        for ending in ("", "\n"):  # The model ends an answer with either.
+            left, right = (
+                shown.fields["query"].replace("x", read_last(prompts.solver.pattern, shown.reply + ending)).split("=")
+            )
+            assert eval(left) == eval(right)
+    for shown in prompts.reviewer.examples:
+        review = read_review(prompts.reviewer.pattern, shown.reply, "", cut_off=False)
+        assert review.score == (shown.fields["answer"] == shown.fields["target"])
+        assert review.critique.startswith("Good" if review.score else "The bracket")
+
+
+def test_the_summary_pairs_the_last_answers_by_mask_and_by_seed(example, tmp_path):
+    def run(name, *evaluations):
+        for step, verdicts in zip((0, 10), evaluations, strict=True):
+            (folder := tmp_path / name / f"evaluations/step_{step:06}").mkdir(parents=True)
+            answers = [{"id": number, "correct": verdict == "1"} for number, verdict in enumerate(verdicts)]
+            (folder / "heldout.jsonl").write_bytes(encode_lines(answers))
+        (tmp_path / name / "metrics.jsonl").write_bytes(encode_lines([{"tokens/generated": 700}] * 2))
+        return tmp_path / name
+
+    runs = {
+        "no-reviewer": [run("a", "1000", "1100"), run("b", "1000", "1000")],
+        "default": [run("c", "1000", "1110"), run("d", "1000", "1100")],
+    }
+    *_, baseline, default = example("summary").table(runs).splitlines()
+    assert baseline.startswith("| no-reviewer | 2 | 1,400 | 25.0% | 37.5% | 50.0, 25.0 |  |  |")
+    assert default.startswith("| default | 2 | 1,400 | 25.0% | 62.5% | 75.0, 50.0 | +25.0 (-")
+    assert "| +25.0 (+25.0 to +25.0) |" in default
+    example("summary").plot(runs, "A world", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", ["facts", "sizes"])

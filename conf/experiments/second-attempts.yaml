@@ -1,3 +1,5 @@
 # The default, and two more terms: second attempts after a critique, and the reviewer's own verdicts.
+selfplay:
+  second_attempts: 2
 objective:
-  terms: [constructor, solver, fcp, retry, reviewer]
+  terms: [constructor, solver, fcp, reviewer]

@@ -27,23 +27,32 @@ FORMAT_ALONE = [
     f"selfplay.solver_reward={HERE / 'equations.py'}:has_an_answer",
     f"selfplay.constructor_reward={HERE / 'equations.py'}:is_valid",
 ]
-SECOND_ATTEMPTS = ["second-attempts", "selfplay.retries_per_task=2"]
 METHODS = {
-    "brackets": {"no-reviewer": ["no-reviewer"], "default": [], "second-attempts": SECOND_ATTEMPTS, "paper": ["paper"]},
+    "brackets": {
+        "no-reviewer": ["no-reviewer"],
+        "default": [],
+        "second-attempts": ["second-attempts"],
+        "paper": ["paper"],
+    },
     "equations": {
         "default": [],
         "no-reviewer": ["no-reviewer"],
-        "second-attempts": SECOND_ATTEMPTS,
+        "second-attempts": ["second-attempts"],
         "shuffled": ["shuffled", "no-reviewer"],
         "format-alone": ["no-reviewer", *FORMAT_ALONE],
         "random-masking": ["random-masking"],
         "paper": ["paper"],
     },
-    "facts": {"default": [], "no-reviewer": ["no-reviewer"], "second-attempts": SECOND_ATTEMPTS, "paper": ["paper"]},
+    "facts": {
+        "default": [],
+        "no-reviewer": ["no-reviewer"],
+        "second-attempts": ["second-attempts"],
+        "paper": ["paper"],
+    },
     "sorting": {
         "default": [],
         "no-reviewer": ["no-reviewer"],
-        "second-attempts": SECOND_ATTEMPTS,
+        "second-attempts": ["second-attempts"],
         "paper": ["paper", "optimizer.lr=5e-4"],  # its best rate
     },
 }

@@ -200,8 +200,10 @@ class SelfPlayConfig(Section):
     """Masks the target and the solution's own answer in the critique of FCP's prompt, so that the model cannot learn
     to copy either from there.
     """
-    retries_per_task: Count = 4
-    """For the `retry` term, how many of a task's wrong solutions get a [second attempt](method.md#second-attempts)."""
+    second_attempts: Whole = 0
+    """How many of a task's wrong solutions are [tried again](method.md#second-attempts) with their critique. Above 0,
+    the `retry` term trains wherever the `solver` term does.
+    """
     retry_control: bool = False
     """Repeats each second attempt with another task's critique, to [measure](method.md#second-attempts) what the
     critiques tell. These attempts are not trained on, but they take time, and count as generated tokens.
@@ -258,7 +260,7 @@ class SelfPlayConfig(Section):
             "distill": self.reviewer == "teacher",
             "sft": True,
             "sdpo": self.solver == "policy",
-            "retry": self.reviewer != "none",
+            "retry": self.reviewer != "none" and self.second_attempts > 0,
             "reviewer": self.reviewer == "policy",
         }
         return possible[term]
@@ -436,8 +438,8 @@ class ObjectiveConfig(Section):
     """The loss terms that self-play trains. `constructor` and `solver` are the policy-gradient losses of those roles.
     Three are likelihood losses: `fcp` on each solution given its critique, `distill` on the teacher's reviews, and
     `sft` on the solutions that match their target. `sdpo` is [self-distillation](guides/experiments.md#sdpo-judge).
-    `retry` trains on [second attempts](method.md#second-attempts), and `reviewer` on
-    [the reviewer's verdicts](method.md#training-the-reviewer).
+    `reviewer` trains on [the reviewer's verdicts](method.md#training-the-reviewer). `retry` comes with
+    `selfplay.second_attempts`, and need not be named.
     """
     turns: tuple[Count, Count] | None = None
     """Trains the `constructor` term alone for the first number of steps, then the other terms for the second, and so

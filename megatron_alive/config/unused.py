@@ -195,7 +195,7 @@ def _of_objective(objective: ObjectiveConfig, trained: frozenset[str]) -> Iterat
         "solver": ["objective.solver_kl", "objective.drop_unsolved", "selfplay.solver_reward"],
         "fcp": ["objective.fcp_weight"],
         "distill": ["objective.distill_weight"],
-        "retry": ["objective.retry_weight", "selfplay.retries_per_task", "selfplay.retry_control", "prompts.citation"],
+        "retry": ["objective.retry_weight", "selfplay.second_attempts", "selfplay.retry_control", "prompts.citation"],
         "reviewer": ["objective.reviewer_weight"],
     }
     for term, keys in of_term.items():

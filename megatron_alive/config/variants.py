@@ -107,7 +107,7 @@ class Phases:
     warmup_steps: int  # There are none without a teacher, or in a run that has no reviews.
     warmup_terms: frozenset[str]
     reviewer: str  # after the warm-up, as are the next two
-    terms: frozenset[str]  # those of `objective.terms` for which the roles give samples
+    terms: frozenset[str]  # those of `objective.terms`, and `retry`, for which the roles give samples
     turns: tuple[int, int] | None
 
     def at(self, step: int) -> Phase:
@@ -216,7 +216,8 @@ def served_model(path: str, rollout: RolloutConfig) -> RunModel:
 
 
 def _phases(selfplay: SelfPlayConfig, objective: ObjectiveConfig, teacher: TeacherConfig, steps: int) -> Phases:
-    terms = frozenset(filter(selfplay.gives_samples_for, objective.terms))
+    wanted = {*objective.terms, "retry"} if "solver" in objective.terms else set(objective.terms)
+    terms = frozenset(filter(selfplay.gives_samples_for, wanted))
     warmup_steps = min(teacher.warmup_steps, steps) if teacher.model and selfplay.reviewer != "none" else 0
     warmup_terms = terms | {"distill"} if teacher.warmup_trains == "all" else frozenset({"distill"})
     return Phases(warmup_steps, warmup_terms, selfplay.reviewer, terms, objective.turns)

@@ -188,7 +188,7 @@ def _step(config: Config, phase: Phase, lengths: Lengths) -> Step:
     reviews_all = is_warmup or selfplay.reviews == "all" or phase.terms & {"distill", "sdpo"}
     review = review if reviews_all or selfplay.solver_reward != "paper" else review.thinned(passing)
     # Up to this fraction of the solutions is wrong, and so is reviewed and tried again.
-    retried = min(1.0, selfplay.retries_per_task / selfplay.solutions_per_task)
+    retried = min(1.0, selfplay.second_attempts / selfplay.solutions_per_task)
     if "retry" in phase.terms:
         review = replace(review, outputs=max(review.outputs, solve.thinned(retried).outputs))
     taught = 0.0  # the fraction of the reviews that the teacher writes

@@ -54,7 +54,7 @@ def choose_roles(
         gives_hints,
         gate,
         replaces_repeats=selfplay.replace_repeats and selfplay.task == "span" and is_a_model,
-        retries=selfplay.retries_per_task if "retry" in phase.terms else 0,
+        retries=selfplay.second_attempts if "retry" in phase.terms else 0,
         trains_reviewer="reviewer" in phase.terms,
     )
 

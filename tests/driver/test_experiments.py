@@ -150,7 +150,7 @@ def test_a_warm_up_with_a_real_second_model_as_the_teacher(train, servers):
     assert not any(run_key().encode() in path.read_bytes() for path in RUN.rglob("*") if path.is_file())
 
 
-MANY_RETRIES = "prompts.retry_hint=' after {critique}'", "selfplay.retries_per_task=12", "prompts.solver.max_tokens=96"
+MANY_RETRIES = "prompts.retry_hint=' after {critique}'", "selfplay.second_attempts=12", "prompts.solver.max_tokens=96"
 # Who constructs, who reviews, and the terms that train.
 RECIPES = {
     "paper": ("policy", "policy", {"constructor", "solver", "fcp"}),

@@ -10,7 +10,7 @@ from megatron_alive import Document, UserError, load_config
 QUESTIONS = [Document("q", question=f"What is {n} + {n}?", answer=str(2 * n)) for n in (11, 12)]
 ADVICE = "You multiplied. Add them: that makes {target}.\n<score>0</score>"
 GATED = "no-constructor", "selfplay.reviews=trusted"
-SETTINGS = *GATED, "objective.terms=[solver, retry]", "selfplay.solutions_per_task=4"
+SETTINGS = *GATED, "objective.terms=[solver]", "selfplay.second_attempts=4", "selfplay.solutions_per_task=4"
 
 
 def pupil(first, again, review=lambda _solution, target: ADVICE.format(target=target)):
@@ -36,7 +36,7 @@ def of_term(played, term):
 
 
 def test_a_task_that_nothing_solved_teaches_its_plain_prompt_through_second_attempts(scripted):
-    played = scripted(pupil([1, 1, 2, 3], adding), *SETTINGS, "selfplay.retries_per_task=2", documents=QUESTIONS[:1])
+    played = scripted(pupil([1, 1, 2, 3], adding), *SETTINGS, "selfplay.second_attempts=2", documents=QUESTIONS[:1])
     (task,) = played.tasks
     assert [own["answer"] for own in task["solutions"] if "retry" in own] == ["1", "2"]
     assert len({request.seed for request in played.requests}) == len(played.requests) == 4 + 2 + 2
