@@ -60,3 +60,4 @@ prompts:
     max_tokens: 16
   fcp:
     template: "Q: {query}\nReview: {critique}\nA: x ="
+  retry_hint: "Q: {query}\nReview: {critique}\nA: x ="

@@ -39,3 +39,4 @@ prompts:
   solver: {template: "{query} Solve", pattern: '^\w+ \w+ (\w+)$', stop: [], max_tokens: 4}
   reviewer: {template: "Review {answer} {target}", pattern: '\b([01])$', stop: [], max_tokens: 2}
   fcp: {template: "{query} {critique} Solve"}
+  retry_hint: "{query} {critique} Solve"

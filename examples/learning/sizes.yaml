@@ -32,3 +32,4 @@ prompts:
   solver: {template: "{query} Solve", pattern: '(.+)', stop: [], max_tokens: 7}
   reviewer: {template: "Review {target} against {answer} Verdict", pattern: ' ([\d.]+)$', stop: [], max_tokens: 8}
   fcp: {template: "{query} {critique} Solve"}
+  retry_hint: "{query} {critique} Solve"

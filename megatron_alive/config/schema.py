@@ -13,7 +13,7 @@ from megatron_alive.config.gpus import as_gigabytes, standard_name
 from megatron_alive.config.traits import Free, Function, Trait
 from megatron_alive.models.adapters import Lora, Target
 from megatron_alive.text import default_prompts
-from megatron_alive.text.templates import HINTS
+from megatron_alive.text.templates import HINTS, after_or_instead
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -410,7 +410,9 @@ class PromptsConfig(Section):
     critique_hint: Name = "\n\nAn earlier attempt got this review:\n{critique}\n\nNow give a right solution."
     """What follows it if no other solution matches, but this one has a critique."""
     retry_hint: Name = default_prompts.RETRY_HINT
-    """What follows the solver's template in a second attempt. Its fields are `{critique}` and `{solution}`."""
+    """What follows the solver's template in a second attempt. Its fields are `{critique}` and `{solution}`. If it has
+    `{query}` too, it replaces that template, as it must where the template ends in a cue such as `Answer:`.
+    """
     citation: Name = default_prompts.CITATION
     """A regular expression whose one group finds words that refer to a review. A second attempt that has such words,
     which its query lacks, is not trained on. The default knows only English.
@@ -423,7 +425,7 @@ class PromptsConfig(Section):
     def template(self, prompt: str) -> str:
         """Returns the template of a role's prompt, of FCP's, or of the solver's with a hint."""
         if prompt in HINTS:
-            return self.solver.template + getattr(self, prompt)
+            return after_or_instead(self.solver.template, getattr(self, prompt))
         if prompt == "fcp" and self.fcp.feedback_first:
             return self.fcp.prefix + self.solver.template
         return getattr(self, prompt).template

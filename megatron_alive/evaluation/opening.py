@@ -26,7 +26,7 @@ from megatron_alive.evaluation.self_correction import Asking, with_self_correcti
 from megatron_alive.objective.samples import Ids
 from megatron_alive.selfplay.coding import read_program
 from megatron_alive.selfplay.prompts import Prompts
-from megatron_alive.text.templates import as_message
+from megatron_alive.text.templates import after_or_instead, as_message
 
 # How base models begin a question of their own, whose answer would then be the last.
 NEXT_QUESTION = ("\nQuestion:", "\nQ:", "[Question]", "\nProblem:", "Human:", "\nUser:")
@@ -72,7 +72,8 @@ class OpenBenchmark:
             return "\n\n".join([*(turn.content for turn in question.earlier_turns), question.text + question.request])
 
         def again(question: Question, hint: Mapping[str, str]) -> Ids:
-            hinted = question.text + question.request + as_message(prompts.config.retry_hint, hint, guarded=False)
+            template = after_or_instead("{query}", prompts.config.retry_hint)
+            hinted = as_message(template, {"query": question.text + question.request, **hint}, guarded=False)
             return asking.build(hinted, question.earlier_turns)
 
         return with_self_correction(eval_set, prompts, Asking(message, again))

@@ -15,7 +15,7 @@ FIELDS = {
 HINTS = {
     "solution_hint": (("solution",), ()),
     "critique_hint": (("critique",), ()),
-    "retry_hint": (("critique",), ("solution",)),
+    "retry_hint": (("critique",), ("solution", "query")),
 }
 # Group 1 is an escaped {{name}}, and group 2 a {field}. Other braces, as in \boxed{} or JSON, need no escape.
 _FIELD = re.compile(r"\{\{([A-Za-z_]\w*)\}\}|\{([A-Za-z_]\w*)\}")
@@ -73,3 +73,8 @@ def as_message(template: str, values: Mapping[str, str], guarded: bool = True) -
         else:
             texts.append(piece.text)
     return "".join(texts)
+
+
+def after_or_instead(template: str, hint: str) -> str:
+    """Returns a template with a hint after it. A hint that places the query itself is the whole template."""
+    return hint if any(piece.field == "query" for piece in parse(hint)) else template + hint
