@@ -86,7 +86,7 @@ prompts:
     stop: ["\n\n", "Hidden word"]
     max_tokens: 40
   fcp:
-    template: |-
+    template: &after_a_review |-
       Text: A kettle heats water until it boils and turns into ____.
       Completed: it boils and turns into steam.
 
@@ -96,3 +96,4 @@ prompts:
       Text: {query}
       Review: {critique}
       Completed: {lead_in}
+  retry_hint: *after_a_review

@@ -261,7 +261,7 @@ class SelfPlayConfig(Section):
             "sft": True,
             "sdpo": self.solver == "policy",
             "retry": self.reviewer != "none" and self.second_attempts > 0,
-            "reviewer": self.reviewer == "policy",
+            "reviewer": self.reviewer == "policy" and self.solver_reward == "paper",
         }
         return possible[term]
 
@@ -411,7 +411,7 @@ class PromptsConfig(Section):
     """What follows it if no other solution matches, but this one has a critique."""
     retry_hint: Name = default_prompts.RETRY_HINT
     """What follows the solver's template in a second attempt. Its fields are `{critique}` and `{solution}`. If it has
-    `{query}` too, it replaces that template, as it must where the template ends in a cue such as `Answer:`.
+    `{query}` too, it replaces that template and may use its fields. That suits one which ends in a cue, like `A:`.
     """
     citation: Name = default_prompts.CITATION
     """A regular expression whose one group finds words that refer to a review. A second attempt that has such words,
@@ -489,9 +489,9 @@ class ObjectiveConfig(Section):
     distill_weight: NonNegative = 1.0
     """The coefficient of the `distill` term in the loss (λ3). That term is the likelihood of the teacher's reviews."""
     retry_weight: NonNegative = 1.0
-    """The coefficient of the `retry` term. At 1, a second attempt weighs as much as a solution."""
+    """The coefficient of the `retry` term. It is averaged over all solutions, tried again or not."""
     reviewer_weight: NonNegative = 1.0
-    """The coefficient of the `reviewer` term. At 1, a review weighs as much as a solution."""
+    """The coefficient of the `reviewer` term. It is averaged over all solutions, reviewed or not."""
     constructor_kl: NonNegative = 0.0
     """The coefficient of the KL penalty to the starting weights on the constructor's outputs (α)."""
     solver_kl: NonNegative = 0.0

@@ -73,8 +73,8 @@ class OpenBenchmark:
 
         def again(question: Question, hint: Mapping[str, str]) -> Ids:
             template = after_or_instead("{query}", prompts.config.retry_hint)
-            hinted = as_message(template, {"query": question.text + question.request, **hint}, guarded=False)
-            return asking.build(hinted, question.earlier_turns)
+            fields = {"query": question.text + question.request, "mask": "", "lead_in": "", **hint}
+            return asking.build(as_message(template, fields, guarded=False), question.earlier_turns)
 
         return with_self_correction(eval_set, prompts, Asking(message, again))
 

@@ -64,13 +64,13 @@ def is_out_of_range(value: object) -> bool:
 
 
 def steps_without_usable_task(metrics: Lines) -> int:
-    """Counts such steps back from the last. A step that trains only on texts, as in a warm-up, needs no usable task."""
+    """Counts such steps back from the last. One that trains on texts, or on second attempts, needs no usable task."""
 
     def is_wasted(step: dict[str, Any]) -> bool:
-        text_terms = set(KINDS).difference(POLICY_TERMS)
+        other_terms = set(KINDS).difference(POLICY_TERMS) | {"retry"}
         if step.get("terms/policy") != 0:  # FCP counts only where it is the method, and no addition to it.
-            text_terms.remove("fcp")
-        return step.get("rate/usable") == 0 and not any(step.get(f"trained/{term}") for term in text_terms)
+            other_terms.remove("fcp")
+        return step.get("rate/usable") == 0 and not any(step.get(f"trained/{term}") for term in other_terms)
 
     return len(list(takewhile(is_wasted, reversed(metrics))))
 

@@ -56,13 +56,19 @@ class TaskRetries:
 
         async def controlled(number: int, solution: Solution) -> Solution:
             if solution.retry and (other := await self._again(solution.attempt, critique, number, CONTROL)):
-                is_leaked = False
-                if other.answer is not None and not isinstance(self.masked, Coding):  # Tests know no other target.
-                    is_leaked = await self.matches(other.answer, target)
-                return replace(solution, retry=replace(solution.retry, control=Control(other, is_leaked)))
+                control = Control(other, await self._is_leaked(target, solution.attempt, other))
+                return replace(solution, retry=replace(solution.retry, control=control))
             return solution
 
         return tuple(await gather_all(controlled(*numbered) for numbered in enumerate(solutions)))
+
+    async def _is_leaked(self, target: str, first: Attempt, control: Attempt) -> bool:
+        """Tells whether the control gives another task's target, which is neither its own nor its first answer."""
+        if isinstance(self.masked, Coding):  # Tests know no other target.
+            return False
+        if control.answer is None or control.match or await self.matches(first.answer or "", target):
+            return False
+        return await self.matches(control.answer, target)
 
     async def _retry(self, first: Attempt, number: int) -> Retry | None:
         masker = Masker(first.critique, self.masked.mask, max_share=1, case_sensitive=self.keeps_case)

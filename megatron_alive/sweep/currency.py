@@ -11,7 +11,10 @@ from megatron_alive.launch.status import SWEEP_RECIPES
 from megatron_alive.records.folder import Budget, RunFolder
 
 # These decide how a finished model is asked and judged, and nothing that it has learnt.
-ONLY_SCORING = ("eval.custom", "eval.limit", "eval.samples", "eval.temperature", "eval.top_p", "eval.max_tokens")
+ONLY_SCORING = (
+    "eval.custom", "eval.limit", "eval.samples", "eval.temperature", "eval.top_p", "eval.max_tokens",
+    "eval.self_correction", "prompts.self_review",
+)  # fmt: skip
 # A gain needs two evaluations that agree in the settings that begin so.
 PROTOCOL = (
     *ONLY_SCORING,

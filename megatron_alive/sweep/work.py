@@ -29,12 +29,13 @@ from megatron_alive.sweep.grid import Grid
 # Runs that differ only in these have the same warm-up, in which the teacher reviews and only `distill` trains.
 AFTER_THE_WARMUP = (
     "run.dir", "run.steps", "selfplay.reviewer", "objective.terms", "objective.turns", "objective.fcp_weight",
-    "objective.filter_groups", "objective.max_rounds",
+    "objective.filter_groups", "objective.max_rounds", "selfplay.second_attempts", "selfplay.retry_control",
+    "objective.retry_weight", "objective.reviewer_weight",
 )  # fmt: skip
 # An evaluation chooses these for itself.
 TRAINING_LAYOUT = ("rollout.tensor", "rollout.servers", "rollout.memory_share", "rollout.colocate", "rollout.urls")
 # Scores are out of date when a setting that begins so has changed.
-SHAPES_SCORES = (*PROTOCOL, "model.", "prompts.fcp.prefix", "eval.data", "eval.feedback")
+SHAPES_SCORES = (*PROTOCOL, "model.", "prompts.fcp.prefix", "prompts.retry_hint", "eval.data", "eval.feedback")
 
 
 @dataclass(frozen=True)

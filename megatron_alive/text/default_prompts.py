@@ -71,7 +71,7 @@ It got this review:
 Now write a whole solution from the start, as if it were your first. Mention neither the attempt nor the review."""
 
 CITATION = (
-    r"(?i)\b(review(?:er)?s?|critiques?|feedback|mistakes?|"
+    r"(?i)\b(review(?:er)?s?|critiques?|feedback|hints?|mistakes?|(?:the|that|first) attempt|"
     r"(?:earlier|previous|prior|original|last) (?:attempt|solution|answer))\b"
 )
 

@@ -15,7 +15,7 @@ FIELDS = {
 HINTS = {
     "solution_hint": (("solution",), ()),
     "critique_hint": (("critique",), ()),
-    "retry_hint": (("critique",), ("solution", "query")),
+    "retry_hint": (("critique",), ("solution", "query", "mask", "lead_in")),
 }
 # Group 1 is an escaped {{name}}, and group 2 a {field}. Other braces, as in \boxed{} or JSON, need no escape.
 _FIELD = re.compile(r"\{\{([A-Za-z_]\w*)\}\}|\{([A-Za-z_]\w*)\}")

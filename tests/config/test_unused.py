@@ -42,6 +42,7 @@ CASES = [
     ("selfplay.second_attempts=2", "no-reviewer", ""),
     ("objective.retry_weight=2", "", "selfplay.second_attempts=1"),
     ("objective.reviewer_weight=2", "", "second-attempts"),
+    ("objective.terms=[solver,reviewer]", "selfplay.solver_reward=mine.py:reward", ""),
     ("prompts.retry_hint='{critique}'", "eval.heldout_documents=5", "second-attempts"),
     ("objective.max_rounds=2", "", "dapo"),
     ("objective.constructor_kl=0.1", "frozen-constructor", "decoupled-constructor"),

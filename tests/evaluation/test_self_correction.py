@@ -84,6 +84,14 @@ def test_it_changes_no_first_answer_and_is_part_of_the_protocol(answered):
     assert correcting.eval_set.protocol.keys() - plain.eval_set.protocol.keys() == {"self_correction"}
 
 
+def test_a_hint_may_place_the_question_itself(answered):
+    run = answered(
+        "eval.self_correction=true", "prompts.retry_hint='It got this review: {critique} Now {query}{lead_in}'"
+    )
+    *_, second = (prompt for prompt in run.asked if "Riddle 1?" in prompt)
+    assert "Doubt 1. Now Riddle 1?" in second and second.count("Riddle 1?") == 1
+
+
 def test_an_answer_whose_review_has_no_room_counts_as_neither(answered):
     run = answered("eval.self_correction=true", context=lambda eval_set: len(eval_set.prompts[0]) + 60)
     summary = summarise(run.answers)

@@ -56,6 +56,7 @@ def test_only_steps_in_a_row_that_teach_nothing_are_counted():
     assert steps_without_usable_task([wasted, HEALTHY, wasted, wasted]) == 2
     for last in (HEALTHY, wasted | {"trained/distill": 9}, wasted | {"terms/policy": 0}, {"trained/solver": 0}):
         assert steps_without_usable_task([wasted, last]) == 0
+    assert steps_without_usable_task([wasted | {"trained/retry": 1}, wasted | {"trained/reviewer": 4}]) == 1
 
 
 def test_what_was_not_measured_is_no_failure():

@@ -108,6 +108,34 @@ def test_the_control_tells_advice_from_a_target_in_other_words(scripted):
     assert rates(pupil([1], adding)) == [1, 1, 0]
 
 
+def test_a_first_answer_that_is_given_again_is_no_leak(scripted):
+    def stubborn(prompt):
+        return (
+            "Wrong.\n<score>0</score>" if "<target>" in prompt else f"<answer>{24 if '11 +' in prompt else 22}</answer>"
+        )
+
+    played = scripted(stubborn, *SETTINGS, "selfplay.retry_control=true", documents=QUESTIONS)
+    assert played.metrics["retry/count"] == 2 and played.metrics["retry/leaked"] == 0
+
+
+@pytest.mark.parametrize("words", ["The first attempt multiplied.", "As the attempt shows,", "The hint says to add."])
+def test_the_attempt_and_the_hint_are_citations_too(scripted, words):
+    played = scripted(pupil([1], lambda prompt: f"{words} {adding(prompt)}"), *SETTINGS, documents=QUESTIONS)
+    assert played.metrics["retry/citing"] == 1
+
+
+def test_a_hint_that_places_the_query_replaces_the_solvers_template(scripted):
+    asked = []
+
+    def script(prompt):
+        asked.append(prompt)
+        return "Add.\n<score>0</score>" if "<target>" in prompt else "<answer>1</answer>"
+
+    prompts = "prompts.solver.template='Q: {query} A:'", "prompts.retry_hint='Q: {query} ({critique}) A:'"
+    scripted(script, *SETTINGS, *prompts, documents=QUESTIONS[:1])
+    assert "(Add.) A:" in asked[-1] and asked[-1].count("11 + 11") == asked[-1].count(" A:") == 1
+
+
 def test_the_reviewer_is_paid_for_its_verdict_against_others_on_the_same_kind_of_solution(scripted):
     scores = {"22": "0.9", "22.0": "0.5", "1": "0.5", "2": "1", "3": "none"}
 

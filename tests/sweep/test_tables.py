@@ -210,6 +210,11 @@ def test_warmups_that_could_differ_are_not_shared(word):
     assert not any(name.startswith("warm-up") for name in jobs_of("table8", word))
 
 
+def test_second_attempts_begin_after_a_shared_warmup():
+    jobs = jobs_of("table8", "dapo:selfplay.second_attempts=2", "dapo:objective.retry_weight=2")
+    assert sum(name.startswith("warm-up") for name in jobs) == 1 and list(jobs) == list(jobs_of("table8"))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
