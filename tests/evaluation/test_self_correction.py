@@ -85,9 +85,7 @@ def test_it_changes_no_first_answer_and_is_part_of_the_protocol(answered):
 
 
 def test_a_hint_may_place_the_question_itself(answered):
-    run = answered(
-        "eval.self_correction=true", "prompts.retry_hint='It got this review: {critique} Now {query}{mask}'"
-    )
+    run = answered("eval.self_correction=true", "prompts.retry_hint='It got this review: {critique} Now {query}{mask}'")
     *_, second = (prompt for prompt in run.asked if "Riddle 1?" in prompt)
     assert "Doubt 1. Now Riddle 1?" in second and second.count("Riddle 1?") == 1
 
