@@ -86,7 +86,7 @@ prompts:
     stop: ["\n\n", "Hidden word"]
     max_tokens: 40
   fcp:
-    template: &after_a_review |-
+    template: |-
       Text: A kettle heats water until it boils and turns into ____.
       Completed: it boils and turns into steam.
 
@@ -96,4 +96,3 @@ prompts:
       Text: {query}
       Review: {critique}
       Completed: {lead_in}
-  retry_hint: *after_a_review
